@@ -6,8 +6,11 @@ GPU := $(shell nvidia-smi -L 2>/dev/null)
 TORCH ?= $(if $(GPU),torch,torch==2.13.0)
 # Some tests measure a GPU's memory, and need it to themselves.
 JOBS ?= $(if $(GPU),0,2)
+PARALLEL := --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
+# What check-install installs from: wheel or git.
+FROM ?= wheel
 
-.PHONY: env test lint demo check-deploy
+.PHONY: env test lint demo soak check-install check-floors check-deploy
 
 env: $(VENV)/.installed
 
@@ -18,7 +21,7 @@ $(VENV)/.installed: pyproject.toml $(wildcard setup.py kernels/cpu/native/*)
 	touch $@
 
 test: env
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest $(PARALLEL)
 
 lint: env
 	$(BIN)/ruff check .
@@ -27,6 +30,15 @@ lint: env
 
 demo: env
 	$(BIN)/python examples/demo.py
+
+soak: env
+	$(BIN)/python -m tests.soak
+
+check-install:
+	tests/install/check_install.sh $(FROM) $(PYTHON) '$(TORCH)'
+
+check-floors:
+	tests/install/check_floors.sh $(PYTHON) $(PARALLEL)
 
 check-deploy: env
 	deploy/check.sh $(BIN)/python
