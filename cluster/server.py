@@ -22,7 +22,13 @@ from samedraw.workers.config import StartupError
 logger = logging.getLogger(__name__)
 
 
-def serve_and_exit(settings: Settings, on_ready: Callable[[Listeners], None]) -> NoReturn:
+def _print_error(error: StartupError) -> None:
+    print(f"samedraw: {error}", file=sys.stderr)
+
+
+def serve_and_exit(
+    settings: Settings, on_ready: Callable[[Listeners], None], on_error: Callable[[StartupError], None] = _print_error
+) -> NoReturn:
     """Serve until SIGTERM or SIGINT, then drain. A second signal cuts the drain short."""
     configure_logging(settings.log_level)
     status, connection = 1, None
@@ -31,7 +37,7 @@ def serve_and_exit(settings: Settings, on_ready: Callable[[Listeners], None]) ->
         connection = RayConnection(settings.ray_address, settings.placement_timeout)
         status = uvloop.new_event_loop().run_until_complete(_serve(settings, listeners, connection, on_ready))
     except StartupError as error:
-        print(f"samedraw: {error}", file=sys.stderr)
+        on_error(error)
     except Exception:
         traceback.print_exc()
     if connection:
