@@ -3,10 +3,32 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from samedraw.client import AsyncClient, Choice, Client, ModelInfo, Reply, RequestError, Usage, Verdict
+    from samedraw.client import (
+        AsyncClient,
+        Choice,
+        Client,
+        ModelInfo,
+        Options,
+        Prompt,
+        Reply,
+        RequestError,
+        Usage,
+        Verdict,
+    )
 
 __version__ = "0.1.0"
-__all__ = ["AsyncClient", "Choice", "Client", "ModelInfo", "Reply", "RequestError", "Usage", "Verdict"]
+__all__ = [
+    "AsyncClient",
+    "Choice",
+    "Client",
+    "ModelInfo",
+    "Options",
+    "Prompt",
+    "Reply",
+    "RequestError",
+    "Usage",
+    "Verdict",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -16,3 +38,7 @@ def __getattr__(name: str) -> Any:
     import samedraw.client
 
     return getattr(samedraw.client, name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

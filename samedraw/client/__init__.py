@@ -1,4 +1,4 @@
-"""The Python client. It imports neither torch nor Ray."""
+"""The Python client, which imports neither torch nor Ray. Private: `samedraw` exports its names."""
 
 from samedraw.client._async import AsyncClient
 from samedraw.client._options import Options, Prompt

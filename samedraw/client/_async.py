@@ -10,35 +10,16 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from samedraw.client import _connection, _options
-from samedraw.client._connection import File
 from samedraw.client._options import ChatOptions, Options, Prompt
 from samedraw.client._progress import Progress
 from samedraw.cluster.gateway.reply import ModelInfo, Reply, Verdict
-from samedraw.protos import inference_pb2, inference_pb2_grpc
+from samedraw.protos import inference_pb2
 
 
-class AsyncClient:
+class AsyncClient(_connection.Connection):
     """`Client` for asyncio, with the same arguments and methods. Make it on the event loop that will use it."""
 
-    def __init__(
-        self,
-        address: str = "127.0.0.1:50051",
-        *,
-        api_key: str | None = None,
-        tls: bool = False,
-        ca_file: File = None,
-        cert_file: File = None,
-        key_file: File = None,
-        timeout: float | None = None,
-        resume_timeout: float = 30.0,
-    ) -> None:
-        self._address = address
-        self._metadata = _connection.call_metadata(api_key)
-        self._timeout = timeout
-        self._resume_timeout = resume_timeout
-        self._channel = _connection.open_channel(grpc.aio, address, tls, ca_file, cert_file, key_file)
-        self._stub = inference_pb2_grpc.InferenceStub(self._channel)
-        self._closed = False
+    _grpc = grpc.aio
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         async with aclosing(self.stream(prompt, **options)) as chunks:
@@ -85,7 +66,7 @@ class AsyncClient:
                 if response.status == response.SERVING:
                     return
             await asyncio.sleep(_connection.READY_POLL_SECONDS)
-        raise _connection.not_ready(self._address, timeout)
+        raise self._not_ready(timeout)
 
     async def close(self) -> None:
         self._closed = True

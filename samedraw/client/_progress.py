@@ -78,7 +78,8 @@ class Progress:
         waited = now - self._broken_since
         if waited >= self._resume_timeout:
             raise error from None
-        return min(0.05 + waited / 2, 2.0) * random.uniform(0.5, 1)
+        pause = min(0.05 + waited / 2, 2.0) * random.uniform(0.5, 1)
+        return pause if (left := self.time_left()) is None else min(pause, left)
 
     def _follow(self, message: pb.Choice) -> Choice:
         if message.token_ids:

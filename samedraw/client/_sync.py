@@ -9,15 +9,14 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from samedraw.client import _connection, _options
-from samedraw.client._connection import File
 from samedraw.client._options import ChatOptions, Options, Prompt
 from samedraw.client._progress import Progress
 from samedraw.cluster.gateway.reply import ModelInfo, Reply, Verdict
-from samedraw.protos import inference_pb2, inference_pb2_grpc
+from samedraw.protos import inference_pb2
 
 
-class Client:
-    """A connection to a server, which threads may share. Every failure is a `RequestError`.
+class Client(_connection.Connection):
+    """A connection to a server, which threads may share. A call that fails raises `RequestError`.
 
     api_key: by default the environment's SAMEDRAW_API_KEY.
     ca_file: turns TLS on, and trusts these certificates in place of the usual ones.
@@ -26,25 +25,7 @@ class Client:
     resume_timeout: seconds without a server before a broken answer is given up; 0 never tries to resume.
     """
 
-    def __init__(
-        self,
-        address: str = "127.0.0.1:50051",
-        *,
-        api_key: str | None = None,
-        tls: bool = False,
-        ca_file: File = None,
-        cert_file: File = None,
-        key_file: File = None,
-        timeout: float | None = None,
-        resume_timeout: float = 30.0,
-    ) -> None:
-        self._address = address
-        self._metadata = _connection.call_metadata(api_key)
-        self._timeout = timeout
-        self._resume_timeout = resume_timeout
-        self._channel = _connection.open_channel(grpc, address, tls, ca_file, cert_file, key_file)
-        self._stub = inference_pb2_grpc.InferenceStub(self._channel)
-        self._closed = False
+    _grpc = grpc
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         """The whole reply to text, token ids or chat messages."""
@@ -91,7 +72,7 @@ class Client:
                 if response.status == response.SERVING:
                     return
             time.sleep(_connection.READY_POLL_SECONDS)
-        raise _connection.not_ready(self._address, timeout)
+        raise self._not_ready(timeout)
 
     def close(self) -> None:
         self._closed = True

@@ -1,16 +1,17 @@
 import asyncio
 import dataclasses
 import inspect
+import socket
 import subprocess
 import sys
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from samedraw import AsyncClient, Client, Reply
-from samedraw.client import Options, _progress
+from samedraw import AsyncClient, Client, Options, Reply
+from samedraw.client import _connection, _progress
 from samedraw.cluster.gateway.errors import Code, RequestError
 from samedraw.cluster.gateway.request import Chat, SamplingOptions
 from samedraw.protos import inference_pb2 as pb
@@ -71,7 +72,7 @@ def test_an_import_loads_only_what_it_needs(statement, unwanted):
 
 
 def test_both_clients_take_the_same_arguments_and_every_sampling_option():
-    for name in ("__init__", *(name for name in vars(Client) if not name.startswith("_"))):
+    for name in (name for name in vars(Client) if not name.startswith("_")):
         assert (
             inspect.signature(getattr(Client, name)).parameters
             == inspect.signature(getattr(AsyncClient, name)).parameters
@@ -226,3 +227,63 @@ def test_only_time_without_a_server_counts_against_the_resume_timeout(monkeypatc
         progress.read(opening)
     with pytest.raises(RequestError):
         progress.pause_before_resuming(None, closed=False)
+
+
+@pytest.fixture
+async def relay(address):
+    """Passes bytes to the server and back, until it is `deaf`."""
+    relay = SimpleNamespace(deaf=False)
+
+    async def pump(reader, writer):
+        with closing(writer), suppress(ConnectionError):
+            while data := await reader.read(1 << 16):
+                if not relay.deaf:
+                    writer.write(data)
+
+    async def accept(from_client, to_client):
+        relay.to_client = to_client
+        from_server, to_server = await asyncio.open_connection(*address.split(":"))
+        await asyncio.gather(pump(from_client, to_server), pump(from_server, to_client))
+
+    server = await asyncio.start_server(accept, "127.0.0.1", 0)
+    relay.port = server.sockets[0].getsockname()[1]
+    with closing(server):
+        yield relay
+
+
+async def test_a_stream_that_a_proxy_resets_is_resumed(connect, relay, backend):
+    reset_first_stream = bytes.fromhex("000004 03 00 00000001 00000002")  # HTTP/2's RST_STREAM, with INTERNAL_ERROR
+    async with connect(relay) as client:
+        backend.paused = True
+        stream = client.stream("hello", seed=1)
+        chunks = [await anext(stream)]
+        backend.step()
+        chunks.append(await anext(stream))
+        relay.to_client.write(reset_first_stream)
+        rest = asyncio.ensure_future(anext(stream))
+        await until(lambda: len(backend.submitted) == 2 or rest.done())
+        backend.paused = False
+        chunks += [await rest, *[chunk async for chunk in stream]]
+        assert len(backend.submitted[1].generated) == 1
+        assert Reply.join(chunks).choices == (await client.generate("hello", seed=1)).choices
+
+
+async def test_a_server_that_falls_silent_is_noticed_by_pings(connect, relay, backend, monkeypatch):
+    monkeypatch.setattr(_connection, "_PING_MS", 300)
+    backend.paused = True
+
+    async def read(client):
+        async for _ in client.stream("hello"):
+            relay.deaf = True
+
+    async with connect(relay, timeout=45, resume_timeout=0) as client:  # gRPC's own wait for a ping is 60 s
+        await refusal(read(client), Code.UNAVAILABLE)
+
+
+async def test_a_server_on_this_machine_is_reached_past_the_environments_proxy(connect, address, monkeypatch):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("grpc_proxy", f"http://127.0.0.1:{unheard.getsockname()[1]}")
+        monkeypatch.setenv("no_grpc_proxy", "elsewhere.invalid")
+        async with connect(address) as client:
+            assert (await client.info()).model == "tiny"
