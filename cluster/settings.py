@@ -8,12 +8,10 @@ import re
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal
 
-import yaml
-
+from samedraw.cluster.config_file import read_config_file
 from samedraw.cluster.flags import FLAGS
 from samedraw.cluster.gateway.config import GatewayConfig
 from samedraw.cluster.http_api.config import HttpConfig
@@ -103,7 +101,7 @@ def as_flag(name: str) -> str:
 
 def parse_settings(values: Mapping[str, Any], config_file: str | None = None) -> Settings:
     """`values` win over the environment, which wins over the file. A key is a flag's name; None leaves it unset."""
-    chosen = _convert_all(_read_config(config_file), f"{config_file}: ") if config_file else {}
+    chosen = _convert_all(read_config_file(config_file), f"{config_file}: ") if config_file else {}
     chosen |= _convert_all({"api_key": os.environ.get("SAMEDRAW_API_KEY")}, "$SAMEDRAW_API_KEY: ")
     chosen |= _convert_all(values, "")
     if "model" not in chosen:
@@ -124,22 +122,6 @@ def accepted_values(name: str) -> list[Any]:
         return [] if annotation is NoneType else [annotation]
 
     return flatten(FIELDS[name].type)
-
-
-def _read_config(path: str) -> dict[str, Any]:
-    try:
-        # This loader leaves every value as text, as on a command line: a key such as 0123 is not a number.
-        content = yaml.load(Path(path).read_bytes(), yaml.BaseLoader) or {}
-    except OSError as error:
-        raise StartupError(f"cannot read --config {path}: {error.strerror}") from error
-    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold the API key
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise StartupError(f"{path}{line}: {error.problem}") from error
-    except yaml.YAMLError as error:
-        raise StartupError(f"{path} is not text in UTF-8 or UTF-16") from error
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} must hold `key: value` lines, with the names of the flags as keys")
-    return {key: None if value in ("null", "~") else value for key, value in content.items()}
 
 
 def _convert_all(values: Mapping[str, Any], source: str) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from samedraw.cli.own_server import own_server
 from samedraw.cli.serve import add_setting_flags, given_settings
+from samedraw.cluster.flags import FLAGS
+from samedraw.cluster.gateway.errors import Code, RequestError
 from samedraw.cluster.settings import as_flag
 
 if TYPE_CHECKING:
@@ -46,7 +48,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--api-key", help="default: $SAMEDRAW_API_KEY")
     group.add_argument("--tls", action="store_true", help="connect over TLS")
     group.add_argument("--ca-file", metavar="FILE", help="trust these authorities, over TLS")
-    add_setting_flags(parser, ["model", "speculation", "engine", "cluster"])
+    add_setting_flags(parser, [topic for topic in FLAGS if topic != "network"])
 
 
 @contextlib.contextmanager
@@ -54,7 +56,14 @@ def open_client(arguments: argparse.Namespace) -> Iterator["Client"]:
     from samedraw import Client
 
     with find_server(arguments) as server, Client(**server) as client:
-        yield client
+        try:
+            yield client
+        except RequestError as error:
+            if error.code is Code.UNAVAILABLE and error.message.endswith("Connection refused"):
+                raise InputError(
+                    f"no server answers at {server['address']}: start one with `samedraw serve`, or give --model"
+                ) from error
+            raise
 
 
 @contextlib.contextmanager
@@ -116,10 +125,15 @@ def opening_messages(system: str | None) -> Messages:
 
 def read_text(path: str) -> str:
     """A file, or standard input for "-", without what editors add: a byte order mark, CRs and outer blank lines."""
+    name = "standard input" if path == "-" else path
     try:
         text = (sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()).decode("utf-8-sig")
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
+        raise InputError(f"cannot read {name}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise InputError(f"{'standard input' if path == '-' else path} is not UTF-8 text") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n").strip("\n")
+        raise InputError(f"{name} is not UTF-8 text: save it as UTF-8") from error
+    if "\0" in text:
+        raise InputError(f"{name} is not UTF-8 text: it holds NUL bytes, as UTF-16 does")
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    written = [number for number, line in enumerate(lines) if line.strip()]
+    return "\n".join(lines[written[0] : written[-1] + 1]) if written else ""

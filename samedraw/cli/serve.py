@@ -9,6 +9,7 @@ from samedraw.cluster.children import reserve_stdout
 from samedraw.cluster.flags import FLAGS
 from samedraw.cluster.listeners import Listeners
 from samedraw.cluster.settings import FIELDS, Settings, accepted_values, as_flag, parse_settings
+from samedraw.workers.config import StartupError
 
 _SHORT_FLAGS = {"tensor_parallel_size": ["-tp"]}
 
@@ -24,6 +25,8 @@ def run(arguments: argparse.Namespace) -> NoReturn:
 
     values = given_settings(arguments)
     if arguments.model_argument is not None:
+        if "model" in values:
+            raise StartupError("MODEL and --model are the same setting: give one of them")
         values["model"] = arguments.model_argument
     settings = parse_settings(values, arguments.config)
     stdout = reserve_stdout()

@@ -1,5 +1,6 @@
 import json
 import re
+import socket
 import subprocess
 import sys
 
@@ -20,7 +21,7 @@ def test_the_default_length_fits_a_short_context(samedraw):
     assert len(samedraw("generate", "x").out) == 198 + len("\n")
 
 
-@pytest.mark.parametrize("saved", [b"one\ntwo", b"one\r\ntwo\r\n", b"\xef\xbb\xbfone\ntwo\n", b"\none\ntwo\n\n\n"])
+@pytest.mark.parametrize("saved", [b"one\ntwo", b"one\r\ntwo\r\n", b"\xef\xbb\xbfone\ntwo\n", b" \none\rtwo\n\t\n\n"])
 def test_a_prompt_file_reads_the_same_however_it_was_saved(samedraw, tmp_path, saved):
     (tmp_path / "prompt").write_bytes(saved)
     expected = samedraw("generate", "one\ntwo", "--seed", 0).out
@@ -47,6 +48,8 @@ def test_a_system_message_makes_the_prompt_a_chat(samedraw):
         (["hello", "--top-p", 2], "top_p"),
         (["hello", "--api-key", "wrong"], "API key"),
         (["hello", "--model", "m"], "--model is for starting a server"),
+        (["hello", "--draft-placement", "remote"], "--draft-placement is for starting a server"),
+        (["hello", "--address", "http://127.0.0.1:8000"], "must be the server's gRPC HOST:PORT"),
         (["hello", "--ca-file", "missing.pem"], "cannot read missing.pem"),
         (["--prompt-file", "missing.txt"], "cannot read missing.txt"),
         (["--prompt-file", sys.executable], "is not UTF-8 text"),
@@ -56,6 +59,18 @@ def test_a_failure_is_one_line_that_names_its_cause(samedraw, flags, message):
     result = samedraw("generate", *flags)
     assert (result.status, result.out) == (1, "")
     assert message in result.err and len(result.err.splitlines()) == 1
+
+
+def test_utf_16_without_a_byte_order_mark_is_not_taken_for_utf_8(samedraw):
+    assert "standard input is not UTF-8" in samedraw("generate", stdin="hello".encode("utf-16-le").decode()).err
+
+
+def test_a_missing_server_is_named_with_the_way_to_start_one(samedraw):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unheard.getsockname()[1]}"
+        result = samedraw("generate", "hello", "--address", address)
+    assert result.status == 1 and f"no server answers at {address}: start one" in result.err
 
 
 def test_an_answer_cannot_drive_the_terminal(monkeypatch, capsys):

@@ -77,6 +77,10 @@ def test_a_flag_wins_over_the_environment_which_wins_over_the_file(config, monke
     assert parse_settings({"api_key": "flag"}, config(YAML)).gateway.api_key == "flag"
 
 
+def test_a_quoted_null_is_text(config):
+    assert parse_settings({}, config("model: m\napi-key: 'null'")).gateway.api_key == "null"
+
+
 def test_an_empty_key_in_the_environment_does_not_open_the_server(monkeypatch):
     monkeypatch.setenv("SAMEDRAW_API_KEY", "")
     with pytest.raises(StartupError, match=r"SAMEDRAW_API_KEY: --api-key is empty"):
@@ -100,6 +104,8 @@ def test_an_empty_key_in_the_environment_does_not_open_the_server(monkeypatch):
         ("model: m\nport: 70000", "--port must be from 0 to 65535"),
         ("model: m\nport: 50051", "--port and --grpc-port must differ"),
         ("model: m\nray-address: ray://head:10001", "--ray-address must be HOST:PORT or auto"),
+        ("model: m\nmax-model-len: 1\nmax_model_len: 2", "line 3: max-model-len is set twice"),
+        ("model: m\nnetwork:\n  api-key: secret", "line 2: network holds more settings"),
         ("model: m\n\tapi-key: secret", "line 2: found character"),
     ],
 )
