@@ -15,6 +15,8 @@ from samedraw.workers.scheduling.sequence import Sequence
 from samedraw.workers.scheduling.speculation import HintSource, RunAheadSource
 from samedraw.workers.startup import start
 
+_COMPILE_WAIT_SECONDS = 0.005  # in a step with nothing else to do; new requests are not read meanwhile
+
 
 class Engine:
     """Not thread-safe: one thread makes it and drives it."""
@@ -37,20 +39,24 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool((self._sequences and not self._paused) or self._refused or self._launched)
+        return self._can_step or bool(self._refused or self._grammars.compiling)
+
+    @property
+    def _can_step(self) -> bool:
+        scheduled = self._scheduler.running or self._scheduler.waiting
+        return bool((scheduled and not self._paused) or self._launched)
 
     def add(self, request: SequenceRequest) -> None:
         sequence = Sequence(request)
         problem = "a live sequence has this id" if request.id in self._sequences else request.problem(self.info)
         if problem is None and request.grammar is not None:
             problem = self._grammars.add(sequence, request.grammar)
-        if problem is None:
-            self._sequences[request.id] = sequence
-            self._scheduler.add(sequence)
-            self._paused = False
-        else:
-            self._grammars.forget(sequence)
+        if problem is not None:
             self._refused.append(SequenceUpdate(request.id, finish=Finish.ERROR, error=problem))
+            return
+        self._sequences[request.id] = sequence
+        if request.grammar is None:
+            self._enqueue(sequence)
 
     def abort(self, sequence_id: str) -> None:
         if sequence := self._sequences.pop(sequence_id, None):
@@ -83,6 +89,8 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[SequenceUpdate]:
+        if self._grammars.compiling:
+            self._enqueue_compiled()
         updates, self._refused = self._refused, []
         step = self._scheduler.schedule()
         if not step.plan.chunks:
@@ -119,7 +127,7 @@ class Engine:
         scheduler, pool = self._scheduler, self._scheduler.pool
         return EngineStats(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + len(self._grammars.compiling),
             used_pages=pool.total - pool.free,
             total_pages=pool.total,
             steps=self._steps,
@@ -127,6 +135,18 @@ class Engine:
             guard_trips=self._guard_trips,
             drafter_failures=self._runner.drafter_failures.count + self._speculation.failures.count,
         )
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        self._scheduler.add(sequence)
+        self._paused = False
+
+    def _enqueue_compiled(self) -> None:
+        for sequence in self._grammars.take_compiled(0 if self._can_step else _COMPILE_WAIT_SECONDS):
+            if problem := self._grammars.error(sequence):
+                self.abort(sequence.request.id)
+                self._refused.append(SequenceUpdate(sequence.request.id, finish=Finish.ERROR, error=problem))
+            else:
+                self._enqueue(sequence)
 
     def _read_launched(self) -> list[SequenceUpdate]:
         if self._launched is None:

@@ -1,6 +1,7 @@
 """Token masks for structured output, at every position that a step verifies."""
 
 from collections.abc import Iterable
+from concurrent import futures
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from samedraw.workers.scheduling.plan import FROM_DEVICE, Chunk
 from samedraw.workers.scheduling.scheduler import Step
 from samedraw.workers.scheduling.sequence import Sequence
 
-_COMPILED_GRAMMARS = 32
+_COMPILED_GRAMMARS = 64
 
 
 class Masks(NamedTuple):
@@ -50,30 +51,51 @@ class _Parser:
         return np.frombuffer(self.matcher.compute_bitmask(), np.int32) * (not self.matcher.is_error())
 
 
+def _compile(vocabulary: Any, grammar: str) -> Any:
+    from llguidance import LLMatcher
+
+    matcher = LLMatcher(vocabulary, grammar, log_level=0)
+    matcher.compute_bitmask()  # the first mask can be as slow as the rest of compiling
+    return matcher
+
+
 class Grammars:
+    """Compiling can take seconds, so it has a thread of its own. llguidance releases the interpreter lock."""
+
     def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: Iterable[int]) -> None:
         self._eos_ids, self._words = sorted(eos_ids), -(-vocab_size // 32)
         self._parsers: dict[Sequence, _Parser] = {}
+        self.compiling: dict[Sequence, futures.Future[Any]] = {}
         self._unusable: str | None = None
         try:
             import llguidance.hf
 
             vocabulary = llguidance.hf.from_tokenizer(tokenizer, eos_token=self._eos_ids or None)
-            self._fresh_matcher = lru_cache(_COMPILED_GRAMMARS)(partial(llguidance.LLMatcher, vocabulary, log_level=0))
+            compiler = futures.ThreadPoolExecutor(1, "grammars")
+            self._fresh_matcher = lru_cache(_COMPILED_GRAMMARS)(partial(compiler.submit, _compile, vocabulary))
         except (ImportError, ValueError) as error:  # plain requests can still be served
             self._unusable = f"grammars cannot be used with this model: {first_line(error)}"
 
     def add(self, sequence: Sequence, grammar: str) -> str | None:
-        """Returns why the grammar cannot be used, if it cannot."""
+        """Starts to compile it. Returns why this model can use no grammar, if it cannot."""
         if self._unusable is None:
-            self._parsers[sequence] = _Parser(self._fresh_matcher(grammar))
-        return self._unusable or self.error(sequence)
+            self.compiling[sequence] = self._fresh_matcher(grammar)
+        return self._unusable
+
+    def take_compiled(self, wait_seconds: float) -> list[Sequence]:
+        """The sequences that can now run, unless they have an `error`."""
+        done = futures.wait(self.compiling.values(), wait_seconds, futures.FIRST_COMPLETED).done
+        compiled = [sequence for sequence, future in self.compiling.items() if future in done]
+        for sequence in compiled:
+            self._parsers[sequence] = _Parser(self.compiling.pop(sequence).result())
+        return compiled
 
     def error(self, sequence: Sequence) -> str | None:
         return self._parsers[sequence].failure if sequence in self._parsers else None
 
     def forget(self, sequence: Sequence) -> None:
         self._parsers.pop(sequence, None)
+        self.compiling.pop(sequence, None)
 
     def masks(self, step: Step, row_tokens: list[int]) -> Masks:
         """The steps before this one must have been read."""

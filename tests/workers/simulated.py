@@ -6,13 +6,14 @@ page that is stale, missing or another sequence's shows at once.
 
 from collections import defaultdict
 from types import SimpleNamespace
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
 import numpy as np
 
 from samedraw.kernels.layer_types import PAGE_TOKENS
 from samedraw.workers.drafters.failures import DrafterFailures
 from samedraw.workers.engine import Engine
+from samedraw.workers.grammar import Grammars
 from samedraw.workers.parallel import Shard
 from samedraw.workers.protocol import EngineInfo
 from samedraw.workers.scheduling.draft_length import FixedLengths
@@ -106,6 +107,7 @@ def simulated_engine(limits, pages, overlaps=False, hint_source=None, lengths=No
     speculation = Speculation(traits, lengths or FixedLengths(), limits, VOCAB_SIZE, hint_source)
     tokens = pages * PAGE_TOKENS
     info = EngineInfo("", VOCAB_SIZE, tokens, limits.sequences, tokens, "none", "none", "none", True)
+    grammars = Grammars(None, VOCAB_SIZE, ())
     with patch("samedraw.workers.engine.start") as start:
-        start.return_value = Parts(info, Shard(), Device(limits), PagePool(pages), speculation, Mock(), overlaps)
+        start.return_value = Parts(info, Shard(), Device(limits), PagePool(pages), speculation, grammars, overlaps)
         return Engine(None)

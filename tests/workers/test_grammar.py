@@ -1,9 +1,11 @@
 import re
+import threading
 from dataclasses import replace
 
 import pytest
 from transformers import AutoTokenizer
 
+from samedraw.workers import grammar as grammars
 from samedraw.workers.protocol import Finish
 from tests.tiny_models import END_OF_TURN, EOS
 from tests.workers.harness import hinted_engine, request, run, run_alone, small_engine
@@ -51,6 +53,22 @@ def test_resume_and_audit_follow_the_grammar(tiny_model, expected):
         engine, [replace(REQUESTS[0], generated=tokens[:9]), replace(REQUESTS[0], generated=tokens[:-1], audit=True)]
     )
     assert (resumed.tokens, audited.tokens) == (tokens[9:], tokens)
+
+
+def test_other_answers_go_on_while_a_grammar_compiles(tiny_model, expected, monkeypatch):
+    released, compile_now = threading.Event(), grammars._compile
+    monkeypatch.setattr(grammars, "_compile", lambda *arguments: released.wait(60) and compile_now(*arguments))
+    engine = small_engine(tiny_model)
+
+    def release_when_the_plain_one_has_ended():
+        stats = engine.stats()
+        if stats.steps and not stats.running and not released.is_set():
+            assert stats.waiting == 2
+            engine.abort("1")
+            released.set()
+
+    constrained, aborted, plain = run(engine, REQUESTS[:3], release_when_the_plain_one_has_ended)
+    assert (constrained, aborted.tokens, plain) == (expected[0], [], expected[2])
 
 
 def test_a_branch_too_complex_to_parse_fails_only_an_answer_that_takes_it(tiny_model, plain):
