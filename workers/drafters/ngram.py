@@ -2,42 +2,36 @@
 
 from samedraw.workers.scheduling.sequence import Sequence
 
-_MATCH_LENGTHS = (6, 3, 2)  # the longest match wins
-_INDEXED_A_STEP = 4096  # a long prompt is indexed over several steps, so that it stalls nobody
+_MATCH_LENGTHS = (2, 3, 6)  # the longest match wins
+_CHARACTER_BITS = 0xFFFFF  # ids past the last character alias others, which only costs a bad draft
 
 
-class _Index:
-    def __init__(self) -> None:
-        self.follower_at: dict[int, int] = {}  # by an n-gram's hash: a collision only costs a bad draft
-        self.end = 1
-
-    def extend(self, tokens: list[int]) -> None:
-        stop = min(len(tokens), self.end + _INDEXED_A_STEP)
-        for follower in range(self.end, stop):
-            for length in _MATCH_LENGTHS:
-                if length <= follower:
-                    self.follower_at[hash(tuple(tokens[follower - length : follower]))] = follower
-        self.end = stop
-
-    def find(self, tokens: list[int]) -> int | None:
-        places = (self.follower_at.get(hash(tuple(tokens[-length:]))) for length in _MATCH_LENGTHS)
-        return next(filter(None, places), None)
+def _follower(text: str) -> int | None:
+    """The position after the latest earlier match of the text's end."""
+    follower = None
+    for length in _MATCH_LENGTHS:
+        # A longer match is a shorter one too, so it ends no later.
+        start = text.rfind(text[-length:], 0, follower or len(text) - 1)
+        if start < 0:
+            break
+        follower = start + length
+    return follower
 
 
 class NgramHints:
+    """Keeps a character for each token. Searching them costs far less than attending to them, and needs no index."""
+
     def __init__(self) -> None:
-        self._indexes: dict[Sequence, _Index] = {}
+        self._texts: dict[Sequence, str] = {}
 
     def continuation(self, sequence: Sequence, count: int) -> list[int]:
-        if sequence not in self._indexes:
-            self._indexes[sequence] = _Index()
-        index, tokens = self._indexes[sequence], sequence.tokens
-        index.extend(tokens)
-        place = index.find(tokens)
-        if place is None:
+        text, tokens = self._texts.get(sequence, ""), sequence.tokens
+        text = self._texts[sequence] = text + "".join([chr(token & _CHARACTER_BITS) for token in tokens[len(text) :]])
+        follower = _follower(text)
+        if follower is None:
             return []
-        period = tokens[place : place + count]
+        period = tokens[follower : follower + count]
         return (period * -(-count // len(period)))[:count]  # a match that runs into the end is a repetition
 
     def forget(self, sequence: Sequence) -> None:
-        self._indexes.pop(sequence, None)
+        self._texts.pop(sequence, None)
