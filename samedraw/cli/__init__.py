@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from samedraw import __version__
-from samedraw.cli import audit, bench, chat, generate, serve
+from samedraw.cli import audit, bench, chat, check, generate, serve
 from samedraw.cli.inputs import InputError
 from samedraw.cluster.gateway.errors import RequestError
 from samedraw.workers.config import StartupError
 
-_COMMANDS = {"serve": serve, "generate": generate, "chat": chat, "audit": audit, "bench": bench}
+_COMMANDS = {"serve": serve, "generate": generate, "chat": chat, "audit": audit, "bench": bench, "check": check}
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:

@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
@@ -82,8 +81,7 @@ def _find_server(arguments: argparse.Namespace) -> Iterator[Callable[[], Server]
     model = settings.pop("model", None)
     if others := [*settings, *(name for name in ("address", "tls", "config") if getattr(arguments, name))]:
         raise InputError(f"{as_flag(others[0])} does not go with --url")
-    api_key = os.environ.get("SAMEDRAW_API_KEY", "") if arguments.api_key is None else arguments.api_key
-    yield partial(OpenAIServer, arguments.url, model, api_key.strip(), arguments.ca_file)
+    yield partial(OpenAIServer, arguments.url, model, arguments.api_key, arguments.ca_file)
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from samedraw.cli.bench.results import Results
-from samedraw.cli.bench.table import one_line
 from samedraw.cli.inputs import InputError
+from samedraw.cli.terminal import one_line
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

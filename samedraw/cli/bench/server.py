@@ -6,11 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 from samedraw.cli.bench.results import Target
 from samedraw.cli.bench.work import Prompt
+from samedraw.cli.request_failed import RequestFailed
 from samedraw.client import AsyncClient, RequestError
-
-
-class RequestFailed(Exception):
-    """The message is the cause, as it will be reported."""
 
 
 class Totals(NamedTuple):

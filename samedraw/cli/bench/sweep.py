@@ -13,10 +13,11 @@ import numpy as np
 from tqdm import tqdm
 
 from samedraw.cli.bench.results import Level, Percentiles, Sample, Target
-from samedraw.cli.bench.server import Chunk, RequestFailed, Server
-from samedraw.cli.bench.table import one_line
+from samedraw.cli.bench.server import Chunk, Server
 from samedraw.cli.bench.work import Prompt, Work
 from samedraw.cli.inputs import InputError
+from samedraw.cli.request_failed import RequestFailed
+from samedraw.cli.terminal import one_line
 
 _WARM_UP_TOKENS = 8
 _LONGEST_ERROR = 300

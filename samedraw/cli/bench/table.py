@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from samedraw.cli.bench.results import Level, Percentiles, Results, Workload
+from samedraw.cli.terminal import one_line
 
 _COLUMNS = (
     "                                     first token, ms          per token, ms   tokens\n"
@@ -54,11 +55,6 @@ def whole(results: Results, baseline: Results | None) -> str:
     if others := [name for name in Workload.__struct_fields__ if getattr(ours, name) != getattr(theirs, name)]:
         lines.append(f"This is not the same work as the first: they differ in {', '.join(others)}.")
     return "\n".join([*lines, *notes(results)])
-
-
-def one_line(text: str) -> str:
-    """Text from a server or a file must not drive the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in " ".join(text.split()))
 
 
 def _spread(values: Percentiles | None, width: int, decimals: int) -> str:

@@ -1,12 +1,8 @@
 """Two HTTP servers on loopback: ours around the stand-in backend, and a foreign one that a test scripts."""
 
 import json
-import socket
-import threading
-from contextlib import contextmanager
 
 import pytest
-import uvicorn
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -16,19 +12,9 @@ from samedraw.cluster.gateway.config import GatewayConfig
 from samedraw.cluster.gateway.core import Gateway
 from samedraw.cluster.http_api.app import create_app
 from samedraw.cluster.http_api.config import HttpConfig
+from tests.cli.listening import listening
 from tests.cluster.fake_backend import FakeBackend
 from tests.tiny_models import VOCAB_SIZE
-
-
-@contextmanager
-def listening(app):
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server.should_exit = True
-        thread.join()
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,1 @@
+"""`samedraw check MODEL`: starts the real service several ways, and compares its answers bit for bit."""

@@ -1,0 +1,156 @@
+import dataclasses
+import functools
+
+import numpy as np
+import pytest
+
+from samedraw.cli.check.local import command, plan
+from samedraw.cli.check.local.reference import describe_difference
+from samedraw.cli.check.local.work import Case, Work
+from samedraw.client import Choice
+from samedraw.cluster.settings import parse_settings
+from samedraw.workers.config import StartupError
+from samedraw.workers.engine import Engine
+from samedraw.workers.models.rope import Rope
+from tests.cli.check.in_process import in_process_server
+
+REPEATING = ["batches", "prefix-cache", "drafters", "chunked-prefill", "preemption"]
+SMALL = ["--max-model-len", 256, "--kv-cache-tokens", 8192]
+
+
+@pytest.fixture
+def local(check, tiny_model, monkeypatch):
+    monkeypatch.setattr(command, "own_server", in_process_server)
+    return functools.partial(check, tiny_model, *SMALL)
+
+
+def spoil(monkeypatch, when):
+    """Move the last bit of a step's logprobs `when(engine, update)`."""
+    step = Engine.step
+
+    def spoiled(engine):
+        updates = step(engine)
+        for update in updates:
+            if when(engine, update):
+                update.logprobs = np.nextafter(np.float32(update.logprobs), np.float32(-np.inf)).tolist()
+        return updates
+
+    monkeypatch.setattr(Engine, "step", spoiled)
+
+
+def test_the_real_service_passes_with_a_worker_killed_halfway(check, tiny_model, tmp_path):
+    (tmp_path / "config.yaml").write_text(f"model: {tiny_model}\ndrafter: none\ndevice: cpu\nkv-cache-tokens: 4096\n")
+    table = check("--config", tmp_path / "config.yaml", "--only", "failover")
+    assert (table.status, table.rows) == (0, [("one at a time", "reference"), ("a killed worker", "pass")])
+    assert table.says(r"process \d+ was killed with [1-7] of the answers half written")
+
+
+def test_a_sound_engine_passes_every_row_with_proof_of_its_condition(local, good_drafter):
+    table = local("--drafter", good_drafter, "--draft-tokens", 3, "--only", *REPEATING)
+    assert table.status == 0
+    assert table.says(
+        r"With --drafter none .* 16 at once pass 1.00 [\d.]+ [\d.]+ sequences a step"
+        r" As given .* one at a time pass [23]\.\d\d [\d.]+ [1-9]\d+ of \d+ drafts accepted"
+        r" .* prefix-cache hits pass .* [1-9]\d+ of \d+ prompt tokens were cached"
+        r" With --draft-tokens auto .* chunked prefill pass .* a prompt of 224 tokens took 4 steps"
+        r" preemption pass .* [1-9]\d* preemptions"
+        r" With --drafter ngram --draft-tokens 7 --cpu-threads 1 one at a time pass"
+    ), table.out
+
+
+def test_each_fault_of_an_engine_fails_the_row_that_meets_it(local, monkeypatch):
+    def is_faulty(engine, update):
+        return engine.stats().preemptions or (update.cached_tokens and engine.info.drafter == "none")
+
+    spoil(monkeypatch, is_faulty)
+    table = local("--drafter", "none", "--only", "prefix-cache", "chunked-prefill", "preemption")
+    assert (table.status, table.named("FAIL")) == (3, ["prefix-cache hits", "preemption"])
+    assert table.says(r'"greedy" at token 0 has the logprob \S+ \(0x\w{8}\), not \S+ \(0x\w{8}\), and its tokens are')
+
+
+def test_bits_that_move_with_the_batch_or_a_draft_are_found(local, monkeypatch):
+    spoil(monkeypatch, lambda engine, update: engine.stats().running > 3 or update.accepted)
+    table = local("--drafter", "none", "--only", "batches", "drafters")
+    assert table.named("pass") == ["3 at once"]
+    assert table.named("FAIL")[0] == "16 at once" and table.named("FAIL")[-2:] == ["one at a time", "16 at once"]
+
+
+def test_a_condition_that_did_not_happen_is_not_a_pass(local, monkeypatch):
+    def roomy(values):
+        return in_process_server(values | {"kv_cache_tokens": 8192, "max_num_batched_tokens": 256, "max_num_seqs": 1})
+
+    monkeypatch.setattr(command, "own_server", roomy)
+    flags = ["--drafter", "none", "--max-num-seqs", 3, "--no-enable-prefix-caching"]
+    monkeypatch.setattr("samedraw.cli.check.local.conditions.TRIES", 1)
+    table = local(*flags, "--only", "batches", "prefix-cache", "chunked-prefill", "preemption")
+    assert table.named("inconclusive") == ["3 at once", "chunked prefill", "preemption"]
+    assert (table.status, table.named("skipped")) == (0, ["prefix-cache hits"])
+
+
+def test_random_weights_are_gibberish_though_computed_rightly(local):
+    table = local("--drafter", "none", "--only", "correctness")
+    assert table.named("FAIL") == ["not gibberish"]
+    assert table.named("pass") == ["audit in one prefill", "unseeded draws", "the same logprobs"]
+
+
+def test_an_engine_that_repeats_but_is_wrong_is_found(local, monkeypatch):
+    table_of, add = Rope.table, Engine.add
+    monkeypatch.setattr(Rope, "table", lambda rope, size: table_of(Rope(rope.frequencies[::-1]), size))
+    monkeypatch.setattr(Engine, "add", lambda engine, request: add(engine, dataclasses.replace(request, seed=0)))
+    table = local("--drafter", "none", "--only", "correctness")
+    assert table.named("FAIL") == ["not gibberish", "unseeded draws", "the same logprobs"]
+
+
+def test_the_rejection_verifier_is_held_to_its_own_promise(local, good_drafter, monkeypatch):
+    flags = ["--drafter", good_drafter, "--verifier", "rejection", "--load-format", "auto"]
+    table = local(*flags, "--only", "correctness", "prefix-cache", "chunked-prefill", "preemption")
+    assert table.named("FAIL") == ["not gibberish"] and not table.named("inconclusive")
+    assert table.says("tokens that fit their logprobs .* only greedy answers count")
+
+    def too_sharp(engine, request, add=Engine.add):
+        sampling = dataclasses.replace(request.sampling, temperature=request.sampling.temperature / 3)
+        add(engine, dataclasses.replace(request, sampling=sampling))
+
+    monkeypatch.setattr(Engine, "add", too_sharp)
+    assert local(*flags, "--only", "correctness").says("unseeded draws FAIL .* too sharp")
+
+
+def test_a_size_that_does_not_fit_is_skipped_and_one_that_breaks_fails(local, monkeypatch):
+    errors = {1: "too little memory: the weights need 131 GiB", 4: "NCCL error: unhandled system error"}
+
+    def start(values):
+        if error := errors.get(values["tensor_parallel_size"]):
+            raise StartupError(error)
+        return in_process_server(values | {"tensor_parallel_size": 1}, gpus=4)
+
+    monkeypatch.setattr(command, "own_server", start)
+    table = local("-tp", 2, "--only", "tensor-parallel")
+    assert table.status == 3
+    assert table.says("on 4 x GPU.* --tensor-parallel-size 1 start skipped too little .*-size 4 start FAIL NCCL error")
+
+
+@pytest.mark.parametrize(("gpus", "own", "sizes"), [(0, 1, [2]), (1, 1, []), (2, 2, [1]), (8, 4, [1, 2, 8])])
+def test_the_baseline_has_the_given_size_and_the_others_are_those_that_the_hardware_has(gpus, own, sizes):
+    given = parse_settings({"model": "m", "tensor_parallel_size": own, "drafter": "d", "draft_placement": "remote"})
+    case = Case("short", [1], {"max_tokens": 1})
+    first, *others = plan.stages(given, plan.Hardware(gpus, 8), Work([case], case, []))
+    assert "tensor_parallel_size" not in first.changes
+    possible = [stage.changes for stage in others if not stage.impossible]
+    assert [each["tensor_parallel_size"] for each in possible if "tensor_parallel_size" in each] == sizes
+    assert "a killed drafter" in [trial.name for trial in others[0].trials]
+
+
+def test_a_difference_names_the_first_bits_and_the_first_token_that_moved():
+    expected = Choice(0, 0, token_ids=[5, 6, 7], logprobs=[-1.0, -0.5, -2.0])
+    got = Choice(0, 0, token_ids=[5, 6, 8], logprobs=[-1.0, -0.75, -4.0])
+    assert describe_difference(expected, expected) is None
+    assert describe_difference(expected, got) == (
+        "at token 1 has the logprob -0.75 (0xbf400000), not -0.5 (0xbf000000), "
+        "and at token 2 has id 8 (logprob -4, 0xc0800000), not id 7 (logprob -2, 0xc0000000)"
+    )
+
+
+def test_our_own_server_passes_the_probes_of_any_server(check, tiny_model):
+    with in_process_server({"model": tiny_model, "draft_tokens": 3, "kv_cache_tokens": 16384}) as server:
+        table = check("--url", f"http://{server.http_address}", "--api-key", server.api_key)
+    assert (table.status, len(table.named("pass"))) == (0, 10), table.out
