@@ -1,29 +1,24 @@
 """The socket between the gateway and one worker.
 
 Ray places, starts and kills workers, but a Ray call for each step would cost about 2 ms of CPU time, half
-of it beside the step loop. So requests and tokens cross a plain TCP connection, as pickles. Only the holder
-of a secret that Ray delivered can open it, and it opens once. A remote drafter calls its target in the same way.
+of it beside the step loop. So requests and tokens cross a plain TCP connection, as pickles. It opens once.
 """
 
 import asyncio
 import contextlib
 import dataclasses
-import hmac
 import operator
 import pickle
-import secrets
 import select
-import socket
 import struct
 import threading
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+from samedraw.cluster.runtime.invitations import Invitation, call_async, invite, read_exactly
 from samedraw.workers.protocol import SequenceUpdate
 
 _LENGTH = struct.Struct("<Q")
-_HANDSHAKE_SECONDS = 5
 
 # Tuples pickle several times faster than dataclasses.
 update_as_row = operator.attrgetter(*(field.name for field in dataclasses.fields(SequenceUpdate)))
@@ -44,72 +39,22 @@ class Message(Enum):
     FAILED = auto()  # one line that says why
 
 
-@dataclass(frozen=True, slots=True)
-class Invitation:
-    host: str
-    port: int
-    secret: bytes = dataclasses.field(repr=False)
-
-
 def _frame(message: Message, payload: Any) -> bytes:
     body = pickle.dumps((message, payload), pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(body)) + body
 
 
-def free_port(host: str) -> int:
-    with _listen(host) as probe:
-        return probe.getsockname()[1]
-
-
-def _listen(host: str) -> socket.socket:
-    return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-
-
-def invite(host: str) -> tuple[socket.socket, Invitation]:
-    listener = _listen(host)
-    return listener, Invitation(host, listener.getsockname()[1], secrets.token_bytes(32))
-
-
-def accept_invited(listener: socket.socket, invitation: Invitation) -> socket.socket:
-    """The next caller who knows the secret."""
-    while True:
-        caller, _ = listener.accept()
-        caller.settimeout(_HANDSHAKE_SECONDS)
-        with contextlib.suppress(OSError):
-            if hmac.compare_digest(_read(caller, len(invitation.secret)), invitation.secret):
-                caller.settimeout(None)
-                caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                return caller
-        caller.close()
-
-
-def call(invitation: Invitation) -> socket.socket:
-    connection = socket.create_connection((invitation.host, invitation.port), _HANDSHAKE_SECONDS)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.sendall(invitation.secret)
-    return connection
-
-
-def _read(connection: socket.socket, length: int) -> bytearray:
-    data = bytearray()
-    while len(data) < length:
-        if not (part := connection.recv(length - len(data))):
-            raise ConnectionResetError("the other end has gone")
-        data += part
-    return data
-
-
 class WorkerChannel:
-    """The worker's end. Any thread may send. A gateway that has gone shows as ConnectionError."""
+    """The worker's end. Any thread may send. A gateway that has gone shows as OSError."""
 
     def __init__(self, host: str) -> None:
-        self._socket, self.invitation = invite(host)
+        self.invitation, self._callers = invite(host)
         self._sending = threading.RLock()
         self._poller = select.poll()
 
     def accept(self) -> None:
-        with self._socket as listener:
-            self._socket = accept_invited(listener, self.invitation)
+        with contextlib.closing(self._callers):
+            self._socket = next(self._callers)
         self._poller.register(self._socket, select.POLLIN)
 
     def send(self, message: Message, payload: Any = None) -> None:
@@ -121,8 +66,8 @@ class WorkerChannel:
         return bool(self._poller.poll(wait_seconds * 1000))
 
     def receive(self) -> tuple[Message, Any]:
-        (length,) = _LENGTH.unpack(_read(self._socket, _LENGTH.size))
-        return pickle.loads(_read(self._socket, length))
+        (length,) = _LENGTH.unpack(read_exactly(self._socket, _LENGTH.size))
+        return pickle.loads(read_exactly(self._socket, length))
 
     def close(self) -> None:
         self._socket.close()
@@ -137,9 +82,7 @@ class GatewayChannel:
 
     @classmethod
     async def connect(cls, invitation: Invitation) -> "GatewayChannel":
-        reader, writer = await asyncio.open_connection(invitation.host, invitation.port)
-        writer.write(invitation.secret)
-        return cls(reader, writer)
+        return cls(*await call_async(invitation))
 
     def send(self, message: Message, payload: Any) -> None:
         if not self._writer.is_closing():  # the reader is about to report it

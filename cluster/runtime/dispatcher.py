@@ -47,6 +47,9 @@ class Dispatcher:
     def has_replica(self) -> bool:
         return bool(self._stations)
 
+    def load(self, replica: Destination) -> int:
+        return len(self._stations[replica].choices)
+
     def submit(self, sequences: Sequence[SequenceRequest], deliver: Deliver) -> None:
         if not self._stations:
             raise UnavailableError("no replica is ready")

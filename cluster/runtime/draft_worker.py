@@ -4,7 +4,8 @@ import gc
 import time
 from typing import TYPE_CHECKING
 
-from samedraw.cluster.runtime.channel import Invitation, Message, call
+from samedraw.cluster.runtime.channel import Message
+from samedraw.cluster.runtime.invitations import Invitation, call
 from samedraw.cluster.runtime.worker import EngineFactory, Worker
 from samedraw.workers.config import EngineConfig, Rendezvous, StartupError
 from samedraw.workers.drafters.remote.run_ahead import RunAhead
@@ -39,7 +40,7 @@ class DraftWorker(Worker):
             try:
                 while (seconds := next_beat - time.monotonic()) > 0:
                     self._run_ahead.turn(seconds)
-            except ConnectionError:
+            except OSError:
                 time.sleep(self._heartbeat_seconds)  # if the target has died, that is the news, and this actor goes too
                 self._channel.send(Message.FAILED, "it lost its connection to the target")
                 return

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 import ray
 
-from samedraw.cluster.runtime.channel import Invitation
 from samedraw.cluster.runtime.draft_worker import DraftWorker
+from samedraw.cluster.runtime.invitations import Invitation
 from samedraw.cluster.runtime.placement import Placement
 from samedraw.cluster.runtime.pool import ReplicaError, retry_seconds
 from samedraw.cluster.runtime.replica import RayReplica
@@ -94,7 +94,7 @@ class DraftedReplica(RayReplica):
             self._failures_in_a_row += 1
 
     def _on_drafter_ready(self, info: EngineInfo) -> None:
-        if self._failures:
+        if self._proven.is_set():
             logger.info("a drafter is back")
         self._failures_in_a_row = 0
         self._proven.set()

@@ -57,8 +57,9 @@ class OwnGroup:
     async def reserve(self) -> AsyncIterator[list[ActorOptions]]:
         bundles = [self.layout.worker] * self.config.tensor_parallel_size
         strategy = "STRICT_PACK" if self.layout.one_node else "PACK"
-        group = await asyncio.to_thread(ray.util.placement_group, bundles, strategy)
+        making = asyncio.ensure_future(asyncio.to_thread(ray.util.placement_group, bundles, strategy))
         try:
+            group = await asyncio.shield(making)  # Ray makes it even if this is cancelled
             for _ in range(_RESERVE_SECONDS):  # short waits, since a thread cannot be cancelled
                 if await asyncio.to_thread(group.wait, 1):
                     break
@@ -66,7 +67,7 @@ class OwnGroup:
                 raise StartupError(f"Ray found no room for {bundles}; free on each node: {_free_resources()}")
             yield [_actor_options(group, index, bundle) for index, bundle in enumerate(bundles)]
         finally:
-            await asyncio.to_thread(ray.util.remove_placement_group, group)
+            await asyncio.to_thread(ray.util.remove_placement_group, await making)
 
 
 @dataclass(frozen=True, slots=True)

@@ -139,7 +139,10 @@ class Pool:
 
     def _record_failure(self, slot: _Slot, error: Exception) -> None:
         if slot.live:
-            logger.warning("replica %s failed, and is being rebuilt: %s", slot.name, error)
+            load = self._dispatcher.load(slot.live)
+            logger.warning(
+                "replica %s failed, and is being rebuilt (sequences to move: %d): %s", slot.name, load, error
+            )
             return
         slot.failed_starts += 1
         logger.error("replica %s could not be rebuilt (try %d): %s", slot.name, slot.failed_starts, error)

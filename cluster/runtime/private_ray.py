@@ -53,5 +53,5 @@ def _confine_to_loopback() -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Other users of the machine can reach loopback too.
     os.environ["RAY_AUTH_MODE"] = "token"
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    os.environ["RAY_AUTH_TOKEN"] = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
     os.environ.pop("RAY_REDIS_ADDRESS", None)

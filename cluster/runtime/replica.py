@@ -15,7 +15,6 @@ from samedraw.cluster.runtime.channel import GatewayChannel, Message
 from samedraw.cluster.runtime.placement import Placement
 from samedraw.cluster.runtime.pool import ReplicaError
 from samedraw.cluster.runtime.worker import EngineFactory, Introduction, TargetWorker, load_engine
-from samedraw.workers.checkpoint import first_line
 from samedraw.workers.config import StartupError
 from samedraw.workers.protocol import EngineInfo, EngineStats, SequenceRequest, SequenceUpdate
 
@@ -55,8 +54,8 @@ class RayReplica:
                 runs = await self._launch()
         except StartupError as error:
             raise ReplicaError(str(error)) from error
-        except (RayError, OSError) as error:
-            raise ReplicaError(f"a worker did not start: {first_line(error)}") from error
+        except (RayError, OSError, EOFError) as error:
+            raise ReplicaError(f"a worker did not start: {_last_line(error)}") from error
         try:
             async with asyncio.TaskGroup() as tasks:
                 for rank, run in zip(self._ranks, runs, strict=True):
@@ -77,7 +76,7 @@ class RayReplica:
         return {request.id for sequences in self._untaken for request in sequences}
 
     async def close(self) -> None:
-        await self._held.aclose()
+        await asyncio.shield(self._held.aclose())  # what Ray is never told to free stays reserved for ever
 
     async def _launch(self) -> list[Awaitable[None]]:
         heartbeat_seconds = min(1.0, self._stall_seconds / 4)
@@ -93,6 +92,7 @@ class RayReplica:
             meeting = replace(meeting, store_path=None)
         runs = []
         for number, (actor, worker) in enumerate(zip(actors, workers, strict=True)):
+            actor.accept.remote()
             self._ranks.append(_Rank(number, await GatewayChannel.connect(worker.invitation)))
             self._held.callback(self._ranks[-1].channel.close)
             rendezvous = replace(meeting, rank=number) if len(actors) > 1 else None
@@ -152,3 +152,8 @@ class RayReplica:
         if self._loaded:
             return f"rank {rank.number} died"
         return f"rank {rank.number} died while loading; the usual cause is too little memory"
+
+
+def _last_line(error: Exception) -> str:
+    """Ray's errors begin with a stock sentence and a traceback, and end with the cause."""
+    return str(error).strip().rpartition("\n")[2] or type(error).__name__

@@ -19,15 +19,8 @@ import ray
 
 from samedraw.cluster.logs import configure_logging
 from samedraw.cluster.preflight import check_machine
-from samedraw.cluster.runtime.channel import (
-    Invitation,
-    Message,
-    WorkerChannel,
-    accept_invited,
-    free_port,
-    invite,
-    update_as_row,
-)
+from samedraw.cluster.runtime.channel import Message, WorkerChannel, update_as_row
+from samedraw.cluster.runtime.invitations import Invitation, free_port, invite
 from samedraw.workers.config import EngineConfig, Rendezvous, StartupError
 
 if TYPE_CHECKING:
@@ -69,12 +62,15 @@ class Worker(ABC):
         meeting = Rendezvous(0, self._host, free_port(self._host), store_path=store_path)
         return Introduction(self._channel.invitation, context.get_node_id(), meeting)
 
+    def accept(self) -> None:
+        self._channel.accept()
+
     def run(self, build: EngineFactory, config: EngineConfig, rendezvous: Rendezvous | None) -> None:
         """Load the engine and serve until it fails or the gateway goes."""
-        self._channel.accept()
         leads = rendezvous is None or rendezvous.rank == 0
         _bind_collectives_to(self._host)
-        with contextlib.suppress(ConnectionError), contextlib.redirect_stderr(_Output(self._channel)):
+        _keep_to_reserved_gpus()
+        with contextlib.suppress(OSError), contextlib.redirect_stderr(_Output(self._channel)):
             configure_logging(self._log_level if leads else "warning")  # the other ranks would say the same
             try:
                 with self._heartbeat():
@@ -102,7 +98,7 @@ class Worker(ABC):
         done = threading.Event()
 
         def beat() -> None:
-            with contextlib.suppress(ConnectionError):
+            with contextlib.suppress(OSError):
                 while not done.wait(self._heartbeat_seconds):
                     self._channel.send(Message.HEARTBEAT)
 
@@ -118,13 +114,13 @@ class TargetWorker(Worker):
 
     def expect_drafters(self) -> Invitation:
         """Call before `run`, so that it loads no drafter. Each life of the remote one calls in with this."""
-        listener, invitation = invite(self._host)
+        invitation, callers = invite(self._host)
         drafters: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
         self._drafters = drafters
 
         def accept() -> None:
-            while True:
-                drafters.put(accept_invited(listener, invitation))
+            for caller in callers:
+                drafters.put(caller)
 
         threading.Thread(target=accept, name="drafters", daemon=True).start()
         return invitation
@@ -170,7 +166,7 @@ class _Output(io.TextIOBase):
         return True  # or the hub's client would hide its download bars
 
     def write(self, text: str) -> int:
-        with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(OSError):
             self._channel.send(Message.OUTPUT, text)
         return len(text)
 
@@ -182,3 +178,10 @@ def _bind_collectives_to(host: str) -> None:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             if host == "127.0.0.1":
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+
+
+def _keep_to_reserved_gpus() -> None:
+    """Clusters that also serve other engines often tell Ray not to. Every rank would then take the first GPU."""
+    for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
+        if os.environ.get(f"RAY_EXPERIMENTAL_NOSET_{variable}") and (reserved := ray.get_gpu_ids()):
+            os.environ[variable] = ",".join(map(str, reserved))

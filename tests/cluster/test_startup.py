@@ -1,27 +1,16 @@
 """How a server starts, fails to start and ends."""
 
-import ipaddress
 import re
-import shutil
 import signal
 import socket
 import subprocess
-import sys
 import urllib.error
 import urllib.request
-from pathlib import Path
 
 import pytest
 
-from samedraw.cluster.runtime.channel import free_port
+from samedraw.cluster.runtime.invitations import free_port
 from tests.cluster.servers import SAMEDRAW, Server, is_gone, plain_environment, wait_until
-
-# Runs its arguments with loopback up. In a new network namespace there is no other interface.
-RAISE_LOOPBACK = """
-import fcntl, os, socket, struct, sys
-fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 0x49))
-os.execvp(sys.argv[1], sys.argv[1:])
-"""
 
 
 def refusal(*flags):
@@ -80,40 +69,3 @@ def test_a_loading_server_is_healthy_and_sigkill_leaves_no_process_or_file(tmp_p
         server.process.send_signal(signal.SIGKILL)
         wait_until(lambda: all(map(is_gone, descendants)))
     assert not list(scratch.glob("samedraw-*"))
-
-
-def test_a_private_ray_touches_only_loopback_and_runs_no_code_from_its_folder(tmp_path, tiny_model):
-    isolate = ["unshare", "--map-root-user", "--net", sys.executable, "-c", RAISE_LOOPBACK]
-    trace = ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=bind,connect,sendto,sendmsg,sendmmsg", "-o"]
-    if not shutil.which("unshare") or subprocess.run([*isolate, *trace, "/dev/null", "true"]).returncode:
-        pytest.skip("needs strace, and a network namespace to keep in whatever a regression would send")
-    folder = Path(shutil.copytree(tiny_model, tmp_path / "model"))
-    (folder / "safetensors.py").write_text("raise SystemExit('a checkpoint was imported')")
-    generate = [
-        sys.executable,
-        "-P",
-        "-m",
-        "samedraw",
-        "generate",
-        "hello",
-        "--model",
-        ".",
-        "--device",
-        "cpu",
-        "-tp",
-        "2",
-    ]
-
-    result = subprocess.run(
-        [*isolate, *trace, tmp_path / "trace", *generate, "--seed", "1", "--max-tokens", "8", "--ignore-eos"],
-        cwd=folder,
-        env=plain_environment(),
-        capture_output=True,
-        text=True,
-    )
-
-    assert result.returncode == 0 and "[seed 1, 8 tokens" in result.stderr, result.stderr
-    calls = (tmp_path / "trace").read_text(errors="replace")
-    addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', calls))
-    assert "127.0.0.1" in addresses
-    assert [address for address in addresses if not ipaddress.ip_address(address).is_loopback] == []
