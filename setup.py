@@ -16,7 +16,9 @@ FLAGS = ["-std=gnu11", "-O3", "-g0", "-fno-fast-math", "-ffp-contract=off", "-fn
 
 BUILDS = {"portable": []}
 if platform.machine() == "x86_64":
-    BUILDS["avx2"] = ["-mavx2", "-mfma", "-mf16c", "-DAVX2_BUILD"]
+    AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+    BUILDS["avx2"] = [*AVX2, "-DAVX2_BUILD"]
+    BUILDS["avx512"] = [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw", "-DAVX512_BUILD"]
 
 
 class BuildKernels(build_ext):

@@ -11,11 +11,10 @@ from torch import Tensor
 def _load_builds() -> dict[str, ModuleType]:
     try:
         portable = import_module("samedraw.kernels.cpu._portable")
+        runs = {"avx512": portable.runs_avx512(), "avx2": portable.runs_avx2(), "portable": True}
+        return {name: import_module(f"samedraw.kernels.cpu._{name}") for name in runs if runs[name]}
     except ModuleNotFoundError as error:
         raise ImportError("samedraw's CPU kernels are not built: install the package with pip") from error
-    if portable.runs_avx2():
-        return {"avx2": import_module("samedraw.kernels.cpu._avx2"), "portable": portable}
-    return {"portable": portable}
 
 
 BUILDS = _load_builds()  # best first
@@ -24,9 +23,9 @@ BUILDS = _load_builds()  # best first
 native = next(iter(BUILDS.values()))
 
 
-def build_name() -> str:
-    """The portable build fuses multiply and add only where the architecture can, so that is part of the name."""
-    return f"{native.BUILD}-{platform.machine()}"
+def arithmetic() -> str:
+    """The same for builds with the same bits. The portable one fuses multiply and add only on some architectures."""
+    return f"portable-{platform.machine()}" if native.BUILD == "portable" else "avx"
 
 
 def set_threads(count: int) -> None:

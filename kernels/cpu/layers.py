@@ -24,7 +24,7 @@ __all__ = [
     "variant",
 ]
 
-_VERSION = 1  # raise it with any change that can move a bit
+_VERSION = 2  # raise it with any change that can move a bit
 
 # The enum Epilogue in native/matmul.c.
 _LINEAR, _SOFT_CAP = 0, 1
@@ -32,7 +32,7 @@ _ACTIVATIONS = {"silu": 2, "gelu_tanh": 3}
 
 
 def variant() -> str:
-    return f"cpu-layers-{_VERSION}-{extension.build_name()}"
+    return f"cpu-layers-{_VERSION}-{extension.arithmetic()}"
 
 
 def embed(token_ids: Tensor, table: Weight) -> Tensor:

@@ -22,7 +22,7 @@ _VERSION = 1  # raise it with any change that can move a bit
 
 
 def variant() -> str:
-    return f"cpu-sampling-{_VERSION}-{extension.build_name()}"
+    return f"cpu-sampling-{_VERSION}-{extension.arithmetic()}"
 
 
 def _empty(*shape: int, dtype: torch.dtype) -> Tensor:

@@ -83,5 +83,5 @@ def test_no_threads_is_refused():
         set_threads(0)
 
 
-def test_the_variant_names_the_build(request):
-    assert request.getfixturevalue("cpu_build") in layers.variant()
+def test_the_variant_sets_the_portable_build_apart(request):
+    assert ("portable" in layers.variant()) == (request.getfixturevalue("cpu_build") == "portable")

@@ -3,7 +3,7 @@
 
 #include "vector.h"
 
-typedef enum { BF16, FP16, FP32 } Format;
+typedef enum { BF16, FP16, FP32, INT8 } Format;  // INT8 is for weights alone
 
 enum { PANEL = 2 * LANES };
 
@@ -11,9 +11,11 @@ enum { PANEL = 2 * LANES };
 typedef struct {
     char *data;
     int64_t format, outputs, inputs;
+    const float *scales;  // for INT8: a line for each panel, by which its sums are multiplied
 } Packed;
+#define PACKED "piiip"
 
-INLINE int64_t element_bytes(Format format) { return format == FP32 ? 4 : 2; }
+INLINE int64_t element_bytes(Format format) { return format == FP32 ? 4 : format == INT8 ? 1 : 2; }
 INLINE int64_t line_bytes(Format format) { return PANEL * element_bytes(format); }
 
 // Where a line keeps a column. In bf16 the two vectors are interleaved, so that a shift and a mask widen them.
@@ -22,7 +24,9 @@ INLINE int64_t place_in_line(Format format, int64_t column) {
 }
 
 INLINE vec load_fp16(const char *source) {
-#if defined(AVX2_BUILD)
+#if LANES == 16
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)source));
+#elif LANES == 8
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)source));
 #elif defined(__aarch64__)
     return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8((const uint8_t *)source)));
@@ -36,8 +40,21 @@ INLINE vec load_fp16(const char *source) {
 #endif
 }
 
+INLINE vec load_int8(const char *source) {
+#if LANES == 16
+    ivec numbers = (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)source));
+#elif LANES == 8
+    ivec numbers = (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)source));
+#else
+    uint32_t bytes;
+    memcpy(&bytes, source, sizeof bytes);
+    ivec numbers = (ivec)(uvec){bytes << 24, bytes << 16, bytes << 8, bytes} >> 24;
+#endif
+    return __builtin_convertvector(numbers, vec);
+}
+
 INLINE vec high_halves(uvec pairs) {
-#ifdef AVX2_BUILD
+#if LANES == 8
     // The mask stays in memory, because a tile has no register to spare.
     static const uint32_t mask[LANES] __attribute__((aligned(32))) = {[0 ... LANES - 1] = 0xffff0000};
     __asm__("vpand %2, %1, %0" : "=x"(pairs) : "x"(pairs), "m"(mask));
@@ -56,7 +73,8 @@ INLINE void load_line(Format format, const char *line, vec halves[2]) {
     } else {
         UNROLL for (int half = 0; half < 2; half++) {
             const char *source = line + half * LANES * element_bytes(format);
-            halves[half] = format == FP16 ? load_fp16(source) : vec_load((const float *)source);
+            if (format == FP32) halves[half] = vec_load((const float *)source);
+            else halves[half] = format == FP16 ? load_fp16(source) : load_int8(source);
         }
     }
 }
@@ -68,6 +86,7 @@ typedef union {
 
 INLINE float load_element(Format format, const void *array, int64_t index) {
     if (format == FP32) return ((const float *)array)[index];
+    if (format == INT8) return ((const int8_t *)array)[index];
     uint16_t stored[LANES] = {((const uint16_t *)array)[index]};
     return format == FP16 ? load_fp16((const char *)stored)[0] : (Scalar){.bits = (uint32_t)stored[0] << 16}.value;
 }
@@ -99,5 +118,9 @@ INLINE void store_element(Format format, void *array, int64_t index, float value
     switch ((Format)(format)) {                                \
         case BF16: function(BF16, __VA_ARGS__); break;         \
         case FP16: function(FP16, __VA_ARGS__); break;         \
-        case FP32: function(FP32, __VA_ARGS__); break;         \
+        default: function(FP32, __VA_ARGS__); break;           \
     }
+
+#define WITH_WEIGHT_FORMAT(function, format, ...)          \
+    if ((format) == INT8) { function(INT8, __VA_ARGS__); } \
+    else WITH_FORMAT(function, format, __VA_ARGS__)

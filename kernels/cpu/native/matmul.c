@@ -1,4 +1,5 @@
 // Products of fp32 rows with packed weights.
+#define LANEWISE
 #include "pool.h"
 #include "tile.h"
 
@@ -23,7 +24,7 @@ typedef struct {
 enum {
     BLOCK_ROWS = 96,        // enough to hide the reading of the weights, and few enough to stay in cache
     TASK_BYTES = 32 << 10,  // of weights, at least
-    PREFETCH_BYTES = 2048,
+    PREFETCH_BYTES = 4096,  // ahead in each panel
 };
 
 INLINE vec times_sigmoid(vec x, vec argument) { return x / (1 + vec_exp(-argument)); }
@@ -46,7 +47,9 @@ INLINE void store_outputs(const Matmul *job, int64_t row, int64_t column, vec v)
     vec_store_some(job->out + row * job->weight.outputs + column, v, count);
 }
 
-static void finish_line(const Matmul *job, int64_t row, int64_t panel, const vec sums[2]) {
+static void finish_line(const Matmul *job, int64_t row, int64_t panel, vec sums[2]) {
+    for (int half = 0; half < 2 && job->weight.scales; half++)
+        sums[half] *= vec_load(job->weight.scales + panel * PANEL + half * LANES);
     if (job->epilogue >= SILU) {
         store_outputs(job, row, panel * LANES, activate(job->epilogue, sums[0]) * sums[1]);
     } else {
@@ -85,7 +88,7 @@ INLINE void multiply_tile(Format format, int rows, const Plan *plan, int64_t fir
 // Out of line, so that the caller's loops take no registers from the tile's.
 __attribute__((noinline)) static void run_tile(const Plan *plan, int64_t first_row, int rows, int64_t first_panel) {
     Sums sums;
-    WITH_SHAPE(multiply_tile, plan->job.weight.format, rows, plan, first_row, first_panel, sums);
+    WITH_WEIGHT_FORMAT(WITH_ROWS, plan->job.weight.format, multiply_tile, rows, plan, first_row, first_panel, sums);
     for (int row = 0; row < rows; row++)
         for (int panel = 0; panel < panels_for(rows); panel++)
             finish_line(&plan->job, first_row + row, first_panel + panel, sums[row][panel]);
@@ -115,4 +118,4 @@ static Error matmul(const Matmul *job) {
     parallel_for(ceil_div(job->rows, plan.block_rows) * plan.block_tasks, multiply_task, &plan);
     return NULL;
 }
-EXPORT(matmul, Matmul, "piiippiippid")
+EXPORT(matmul, Matmul, PACKED "ppiippid")

@@ -1,4 +1,5 @@
 // The Python module: it turns arguments into machine words and calls the kernels that registered themselves.
+#define LANEWISE  // LANES is that of packed weights
 #include <Python.h>
 
 #include "kernel.h"
@@ -85,8 +86,18 @@ static PyObject *runs_avx2(PyObject *module, PyObject *unused) {
 #endif
 }
 
+static PyObject *runs_avx512(PyObject *module, PyObject *unused) {
+#ifdef __x86_64__
+    return PyBool_FromLong(__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw"));
+#else
+    Py_RETURN_FALSE;
+#endif
+}
+
 PyMODINIT_FUNC JOIN(PyInit__, BUILD)(void) {
-    static PyMethodDef methods[] = {{"runs_avx2", runs_avx2, METH_NOARGS, NULL}, {NULL}};
+    static PyMethodDef methods[] = {
+        {"runs_avx2", runs_avx2, METH_NOARGS, NULL}, {"runs_avx512", runs_avx512, METH_NOARGS, NULL}, {NULL}};
     static PyModuleDef_Slot slots[] = {{Py_mod_exec, fill_module}, {0}};
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_" QUOTE(BUILD), .m_methods = methods, .m_slots = slots};
     return PyModuleDef_Init(&definition);

@@ -13,7 +13,7 @@ typedef struct {
 typedef uint64_t wvec __attribute__((vector_size(4 * LANES)));
 
 INLINE wvec wide_product(wvec words, uint32_t factor) {
-#if defined(AVX2_BUILD)
+#if LANES == 8
     return (wvec)_mm256_mul_epu32((__m256i)words, _mm256_set1_epi64x(factor));
 #else
     return (wvec){(uint64_t)(uint32_t)words[0] * factor, (uint64_t)(uint32_t)words[1] * factor};

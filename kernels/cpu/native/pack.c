@@ -1,4 +1,5 @@
 // Matrices into panels, and rows back out of them. In a gated pair, each line is half gate and half up.
+#define LANEWISE
 #include "formats.h"
 #include "pool.h"
 
@@ -36,14 +37,14 @@ INLINE void fill_panel(Format format, const Pack *job, int64_t panel) {
 
 static void pack_panel(const void *context, int64_t panel) {
     const Pack *job = context;
-    WITH_FORMAT(fill_panel, job->weight.format, job, panel);
+    WITH_WEIGHT_FORMAT(fill_panel, job->weight.format, job, panel);
 }
 
 static Error pack(const Pack *job) {
     parallel_for(ceil_div(job->weight.outputs, job->second.data ? LANES : PANEL), pack_panel, job);
     return NULL;
 }
-EXPORT(pack, Pack, "piiipiipii")
+EXPORT(pack, Pack, PACKED "piipii")
 
 typedef struct {
     Packed table;
@@ -56,8 +57,9 @@ static void embed_row(const void *context, int64_t row) {
     const Embed *job = context;
     int64_t token = job->token_ids[row], width = job->table.inputs;
     int64_t first = token / PANEL * width * PANEL + place_in_line(job->table.format, token % PANEL);
+    float scale = job->table.scales ? job->table.scales[token] : 1;
     for (int64_t k = 0; k < width; k++)
-        job->out[row * width + k] = load_element(job->table.format, job->table.data, first + k * PANEL);
+        job->out[row * width + k] = scale * load_element(job->table.format, job->table.data, first + k * PANEL);
 }
 
 static Error embed(const Embed *job) {
@@ -67,4 +69,4 @@ static Error embed(const Embed *job) {
     parallel_for(job->rows, embed_row, job);
     return NULL;
 }
-EXPORT(embed, Embed, "piiippi")
+EXPORT(embed, Embed, PACKED "ppi")

@@ -4,11 +4,11 @@
 
 #include "formats.h"
 
-// Twelve accumulators, a widened line and an input fill the sixteen registers of x86.
+// Twelve accumulators, a widened line and an input fill the sixteen registers of AVX2.
 enum { TILE_ROWS = 6, TILE_PANELS = 2, CACHE_LINE = 64 };
 
-// Few rows take two panels at once, to have enough independent sums in flight.
-INLINE int panels_for(int64_t rows) { return rows <= TILE_ROWS / TILE_PANELS ? TILE_PANELS : 1; }
+// Few rows take two panels at once, to have enough independent sums in flight. AVX-512 has the registers to always.
+INLINE int panels_for(int64_t rows) { return LANES == 16 || rows <= TILE_ROWS / TILE_PANELS ? TILE_PANELS : 1; }
 
 // Tiles of nearly equal size, since one with very few rows would wait on its own sums.
 INLINE int64_t next_tile_rows(int64_t rows_left) { return ceil_div(rows_left, ceil_div(rows_left, TILE_ROWS)); }
@@ -22,9 +22,9 @@ INLINE void clear_sums(int rows, Sums sums) {
 }
 
 INLINE void add_product(vec *sum, vec a, vec b) {
-#ifdef AVX2_BUILD
+#if LANES > 4
     // Left to choose among the forms of this instruction, GCC moves the sums between registers and spills.
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(*sum) : "x"(a), "x"(b));
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(*sum) : "v"(a), "v"(b));
 #else
     *sum = vec_fma(a, b, *sum);
 #endif
@@ -51,7 +51,7 @@ INLINE void prefetch_lines(Format format, int rows, const char *const panels[], 
             __builtin_prefetch(panels[panel] + offset + byte);
 }
 
-#define WITH_ROWS_(format, function, rows, ...)              \
+#define WITH_ROWS(format, function, rows, ...)               \
     switch (rows) {                                          \
         case 1: function(format, 1, __VA_ARGS__); break;     \
         case 2: function(format, 2, __VA_ARGS__); break;     \
@@ -62,4 +62,4 @@ INLINE void prefetch_lines(Format format, int rows, const char *const panels[], 
     }
 
 // As WITH_FORMAT, with the number of rows as a second constant: that is what keeps Sums in registers.
-#define WITH_SHAPE(function, format, rows, ...) WITH_FORMAT(WITH_ROWS_, format, function, rows, __VA_ARGS__)
+#define WITH_SHAPE(function, format, rows, ...) WITH_FORMAT(WITH_ROWS, format, function, rows, __VA_ARGS__)

@@ -7,11 +7,18 @@
 
 #include "kernel.h"
 
-#if defined(AVX2_BUILD)
-#include <immintrin.h>
+// A sum across lanes depends on their number. So the AVX-512 build widens only files that have none, and say so by
+// defining LANEWISE. That gives it the bits of the AVX2 build.
+#if defined(AVX512_BUILD) && defined(LANEWISE)
+#define LANES 16
+#elif defined(AVX2_BUILD) || defined(AVX512_BUILD)
 #define LANES 8
 #else
 #define LANES 4
+#endif
+
+#if LANES > 4
+#include <immintrin.h>
 #endif
 
 #ifdef __aarch64__
@@ -56,7 +63,9 @@ INLINE void vec_store_some(float *target, vec v, int64_t count) {
 
 // a * b + c, fused except in the portable build for x86.
 INLINE vec vec_fma(vec a, vec b, vec c) {
-#if defined(AVX2_BUILD)
+#if LANES == 16
+    return _mm512_fmadd_ps(a, b, c);
+#elif LANES == 8
     return _mm256_fmadd_ps(a, b, c);
 #elif defined(__aarch64__)
     return vfmaq_f32(c, a, b);
@@ -69,9 +78,26 @@ INLINE vec vec_select(ivec condition, vec yes, vec no) {
     return (vec)((condition & (ivec)yes) | (~condition & (ivec)no));
 }
 
+// e^x within 2 units in the last place, and exactly 1 at 0. It is 0 below -87, infinite above 88, and NaN for NaN.
+INLINE vec vec_exp(vec x) {
+    // Adding this rounds to an integer n, and leaves the exponent field of 2^n in the low bits.
+    const float rounder = 0x1.8p23f + 127;
+    vec rounded = vec_fma(x, vec_splat((float)M_LOG2E), vec_splat(rounder));
+    vec n = rounded - rounder;
+    // ln 2 in two parts, the first so short that its product with n is exact.
+    const float ln2_high = 0x1.62ep-1f, ln2_low = (float)(M_LN2 - 0x1.62ep-1);
+    vec r = vec_fma(n, vec_splat(-ln2_low), vec_fma(n, vec_splat(-ln2_high), x));
+    const float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2, 1, 1};
+    vec series = vec_splat(1.0f / 5040);
+    UNROLL for (int i = 0; i < 7; i++) series = vec_fma(series, r, vec_splat(taylor[i]));
+    vec result = series * (vec)((uvec)rounded << 23);
+    return vec_select(x < -87.0f, vec_splat(0), vec_select(x > 88.0f, vec_splat(INFINITY), result));
+}
+
+#ifndef LANEWISE
 // Gives b if either is NaN.
 INLINE vec vec_max(vec a, vec b) {
-#ifdef AVX2_BUILD
+#if LANES == 8
     return _mm256_max_ps(a, b);
 #else
     return vec_select(a > b, a, b);
@@ -79,7 +105,7 @@ INLINE vec vec_max(vec a, vec b) {
 }
 
 INLINE bool vec_any(ivec condition) {
-#ifdef AVX2_BUILD
+#if LANES == 8
     return _mm256_movemask_ps((vec)condition) != 0;
 #else
     return (condition[0] | condition[1] | condition[2] | condition[3]) != 0;
@@ -98,19 +124,4 @@ INLINE float vec_largest(vec v) {
     UNROLL for (int lane = 1; lane < LANES; lane++) largest = v[lane] > largest ? v[lane] : largest;
     return largest;
 }
-
-// e^x within 2 units in the last place, and exactly 1 at 0. It is 0 below -87, infinite above 88, and NaN for NaN.
-INLINE vec vec_exp(vec x) {
-    // Adding this rounds to an integer n, and leaves the exponent field of 2^n in the low bits.
-    const float rounder = 0x1.8p23f + 127;
-    vec rounded = vec_fma(x, vec_splat((float)M_LOG2E), vec_splat(rounder));
-    vec n = rounded - rounder;
-    // ln 2 in two parts, the first so short that its product with n is exact.
-    const float ln2_high = 0x1.62ep-1f, ln2_low = (float)(M_LN2 - 0x1.62ep-1);
-    vec r = vec_fma(n, vec_splat(-ln2_low), vec_fma(n, vec_splat(-ln2_high), x));
-    const float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2, 1, 1};
-    vec series = vec_splat(1.0f / 5040);
-    UNROLL for (int i = 0; i < 7; i++) series = vec_fma(series, r, vec_splat(taylor[i]));
-    vec result = series * (vec)((uvec)rounded << 23);
-    return vec_select(x < -87.0f, vec_splat(0), vec_select(x > 88.0f, vec_splat(INFINITY), result));
-}
+#endif

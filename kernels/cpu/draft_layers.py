@@ -1,0 +1,39 @@
+"""`LayerKernels` for a draft model on the CPU. Its pass is bound by reading weights, so they are rounded to int8."""
+
+from torch import Tensor
+
+from samedraw.kernels.cpu import packing
+from samedraw.kernels.cpu.layers import (
+    attention,
+    embed,
+    gated_matmul,
+    logits,
+    matmul,
+    rms_norm,
+    rope_and_cache,
+    variant,
+)
+from samedraw.kernels.layer_types import Weight
+
+__all__ = [
+    "attention",
+    "embed",
+    "gated_matmul",
+    "logits",
+    "matmul",
+    "pack",
+    "pack_gated",
+    "rms_norm",
+    "rope_and_cache",
+    "variant",
+]
+
+_LEAST_ROUNDED = 1 << 18  # fewer weights are read in about the time of a call, so rounding them would gain nothing
+
+
+def pack(weight: Tensor) -> Weight:
+    return packing.pack(weight) if weight.numel() < _LEAST_ROUNDED else packing.pack_int8(weight)
+
+
+def pack_gated(gate: Tensor, up: Tensor) -> Weight:
+    return packing.pack_gated(gate, up) if gate.numel() < _LEAST_ROUNDED else packing.pack_int8(gate, up)

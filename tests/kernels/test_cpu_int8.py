@@ -1,0 +1,46 @@
+import pytest
+import torch
+
+from samedraw.kernels.cpu import draft_layers, layers
+from samedraw.kernels.cpu.packing import pack_int8
+from samedraw.kernels.reference import layers as reference
+from tests.kernels.cpu_builds import assert_same_bits, cpu_build  # noqa: F401
+
+
+def read_back(weight):
+    return layers.embed(torch.arange(weight.outputs, dtype=torch.int32), weight)
+
+
+def test_each_row_is_rounded_on_a_scale_of_its_own():
+    matrix = (torch.randn(1100, 37) * torch.logspace(-6, 6, 1100)[:, None]).bfloat16()
+    matrix[5] = 0
+    errors = (read_back(pack_int8(matrix)) - matrix).abs().amax(dim=1)
+    assert (errors <= matrix.float().abs().amax(dim=1) / 253).all()
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5, 13])
+def test_products_match_the_reference_on_the_rounded_weights(rows):
+    x, (gate, up) = torch.randn(rows, 203), torch.randn(2, 77, 203) / 14
+    bias, residual = torch.randn(77), torch.randn(rows, 77)
+    rounded_gate, rounded_up = read_back(pack_int8(gate)), read_back(pack_int8(up))
+    torch.testing.assert_close(
+        layers.matmul(x, pack_int8(gate), bias, residual),
+        reference.matmul(x, reference.pack(rounded_gate), bias, residual),
+    )
+    torch.testing.assert_close(
+        layers.gated_matmul(x, pack_int8(gate, up), "silu"),
+        reference.gated_matmul(x, reference.pack_gated(rounded_gate, rounded_up), "silu"),
+    )
+
+
+def test_a_row_has_the_same_bits_in_any_batch():
+    x, weight = torch.randn(30, 601), pack_int8(torch.randn(70, 601))
+    whole = layers.matmul(x, weight)
+    for count in range(1, 9):
+        assert_same_bits(layers.matmul(x[:count], weight), whole[:count])
+
+
+@pytest.mark.parametrize(("side", "dtype"), [(64, torch.bfloat16), (576, torch.int8)], ids=str)
+def test_a_draft_model_has_only_its_large_matrices_rounded(side, dtype):
+    matrix = torch.randn(side, side).bfloat16()
+    assert draft_layers.pack(matrix).data.dtype == draft_layers.pack_gated(matrix, matrix).data.dtype == dtype
