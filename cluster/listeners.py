@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import socket
-import ssl
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
@@ -13,8 +12,6 @@ from samedraw.workers.config import StartupError
 if TYPE_CHECKING:
     from samedraw.cluster.gateway.core import Gateway
 
-_BACKLOG = 2048
-_KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep a connection, so that they close it first
 _LAST_WRITES_SECONDS = 1
 
 
@@ -54,26 +51,18 @@ class Listeners:
     async def _serve_http(self, gateway: "Gateway") -> AsyncIterator[None]:
         import uvicorn
 
-        from samedraw.cluster.http_api.app import create_app
+        from samedraw.cluster.http_api.server import uvicorn_config
 
         settings = self._settings
-        server = uvicorn.Server(
-            uvicorn.Config(
-                create_app(gateway, settings.http),
-                ssl_certfile=settings.ssl_certfile,
-                ssl_keyfile=settings.ssl_keyfile,
-                ssl_ca_certs=settings.ssl_ca_certs,
-                ssl_cert_reqs=ssl.CERT_REQUIRED if settings.ssl_ca_certs else ssl.CERT_NONE,
-                log_config=None,
-                access_log=False,  # the gateway logs each request
-                lifespan="off",
-                ws="none",
-                server_header=False,
-                backlog=_BACKLOG,
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-                timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
-            )
+        config = uvicorn_config(
+            gateway,
+            settings.http,
+            _LAST_WRITES_SECONDS,
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
+            ssl_ca_certs=settings.ssl_ca_certs,
         )
+        server = uvicorn.Server(config)
         server.capture_signals = contextlib.nullcontext  # type: ignore[assignment, method-assign]  # ours drain first
         serving = asyncio.create_task(server.serve([self._http]))
         try:

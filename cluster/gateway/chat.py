@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from samedraw.cluster.gateway import checks
 from samedraw.cluster.gateway.config import MAX_MESSAGES, MAX_TOOLS_CHARS
-from samedraw.cluster.gateway.errors import invalid
+from samedraw.cluster.gateway.errors import ContextLengthError, invalid
 from samedraw.cluster.gateway.request import Chat
 from samedraw.workers.config import StartupError
 
@@ -91,9 +91,11 @@ class ChatTemplate:
     def _messages(self, chat: Chat, max_chars: int) -> list[dict[str, Any]]:
         if not checks.items("messages", chat.messages, MAX_MESSAGES):
             raise invalid("messages", "must not be empty")
-        plain = checks.json_data("messages", list(chat.messages), max_chars)
+        plain = checks.json_data("messages", list(chat.messages), max_chars, too_large=ContextLengthError)
         messages = [self._message(f"messages[{index}]", message) for index, message in enumerate(plain)]
-        return checks.json_data("messages", messages, max_chars, self._shield)
+        if sum(len(message.get("tool_calls", ())) for message in messages) > MAX_MESSAGES:
+            raise invalid("messages", f"hold too many tool calls; the limit is {MAX_MESSAGES}")
+        return checks.json_data("messages", messages, max_chars, self._shield, ContextLengthError)
 
     def _message(self, field: str, message: Any) -> dict[str, Any]:
         if not isinstance(message, dict):

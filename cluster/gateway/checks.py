@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from samedraw.cluster.gateway.config import MAX_JSON_DEPTH
-from samedraw.cluster.gateway.errors import invalid
+from samedraw.cluster.gateway.errors import RequestError, invalid
 
 
 def show(value: Any) -> str:
@@ -29,9 +29,9 @@ def number(field: str, value: Any, low: float, high: float) -> float:
     return float(value)
 
 
-def length(field: str, value: str, max_chars: int) -> str:
+def length(field: str, value: str, max_chars: int, kind: type[RequestError] = RequestError) -> str:
     if len(value) > max_chars:
-        raise invalid(field, f"has {len(value)} characters; the limit is {max_chars}")
+        raise invalid(field, f"has {len(value)} characters; the limit is {max_chars}", kind)
     return value
 
 
@@ -91,7 +91,13 @@ def parse_json(field: str, source: str, max_chars: int) -> Any:
         raise invalid(field, f"is not valid JSON: {error}") from None
 
 
-def json_data(field: str, value: Any, max_chars: int, convert_text: Callable[[str], str] = str) -> Any:
+def json_data(
+    field: str,
+    value: Any,
+    max_chars: int,
+    convert_text: Callable[[str], str] = str,
+    too_large: type[RequestError] = RequestError,
+) -> Any:
     """A copy made of JSON's types alone, with each string converted. It gives up as soon as it passes a limit."""
     room = max_chars
 
@@ -99,7 +105,7 @@ def json_data(field: str, value: Any, max_chars: int, convert_text: Callable[[st
         nonlocal room
         room -= 2 + (len(node) if isinstance(node, str) else 0)
         if room < 0:
-            raise invalid(field, f"is too large; the limit is {max_chars} characters")
+            raise invalid(field, f"is too large; the limit is {max_chars} characters", too_large)
         if isinstance(node, str):
             return convert_text(text(field, node, max_chars))
         if node is None or isinstance(node, int) or (isinstance(node, float) and math.isfinite(node)):

@@ -8,14 +8,18 @@ from samedraw.workers.config import StartupError
 MAX_CHOICES = 256  # `n` and `best_of`
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
-MAX_MESSAGES = 16_384
+MAX_MESSAGES = 16_384  # and the tool calls in them
 MAX_CHARS_PER_TOKEN = 32  # a prompt with more characters than this for each token of context is not tokenised
-MAX_TOKENIZE_CHARS = 1 << 22
-MAX_SCHEMA_CHARS = 1 << 18  # any constraint
-MAX_TOOLS_CHARS = 1 << 20  # and `chat_template_kwargs`
+MAX_TOKENIZE_CHARS = 1 << 22  # or a prompt's limit, if that is larger
+MAX_TOKENIZE_TOKENS = 1 << 20  # likewise, and to detokenise
+MAX_SCHEMA_CHARS = 1 << 18  # and a regex or a choice
+MAX_LARK_CHARS = 1 << 20  # it may embed several schemas
+MAX_TOOLS_CHARS = 1 << 20  # and `chat_template_kwargs`, and the arguments of a call
 MAX_JSON_DEPTH = 64
 MAX_PATTERN_CHARS = 1024  # `vote_pattern`
 MAX_SALT_CHARS = 1024
+MAX_LABEL_CHARS = 200  # of the caller's own request id
+MAX_HEADER_BYTES = 64 << 10  # HTTP's headers and gRPC's metadata
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,12 +17,13 @@ from samedraw import __version__
 from samedraw.cluster.backend import Backend, UnavailableError
 from samedraw.cluster.gateway import checks
 from samedraw.cluster.gateway.audit import Audit
-from samedraw.cluster.gateway.config import MAX_CHARS_PER_TOKEN, MAX_TOKENIZE_CHARS, GatewayConfig
-from samedraw.cluster.gateway.errors import Code, RequestError, invalid
+from samedraw.cluster.gateway.config import MAX_CHARS_PER_TOKEN, MAX_TOKENIZE_CHARS, MAX_TOKENIZE_TOKENS, GatewayConfig
+from samedraw.cluster.gateway.errors import Code, ContextLengthError, RequestError, invalid
 from samedraw.cluster.gateway.metrics import Metrics
 from samedraw.cluster.gateway.plan import Plan, Planner, encode_prompt, write_prompt
 from samedraw.cluster.gateway.reply import ModelInfo, Reply, Verdict
 from samedraw.cluster.gateway.request import Chat, Prompt, Request
+from samedraw.cluster.gateway.request_memory import RequestMemory
 from samedraw.cluster.gateway.run import Run
 from samedraw.cluster.gateway.served_model import ServedModel
 from samedraw.cluster.gateway.settings import Settings, resolve
@@ -38,6 +39,7 @@ class Gateway:
 
     def __init__(self, config: GatewayConfig, backend: Backend) -> None:
         self.config = config
+        self.request_memory = RequestMemory(config.max_request_bytes)
         self._backend = backend
         self._model = ServedModel(config)
         self._metrics = Metrics(self._model.name, backend)
@@ -133,27 +135,34 @@ class Gateway:
         """The token ids that `generate` would use. The prompt may be longer than the context."""
 
         def encode() -> list[int]:
-            text, _ = write_prompt(self._model, prompt, limit)
-            return encode_prompt(self._model, text, isinstance(prompt, Chat), add_special_tokens)
+            text, _ = write_prompt(self._model, prompt, max_chars)
+            is_chat, max_tokens = isinstance(prompt, Chat), max(MAX_TOKENIZE_TOKENS, context)
+            if not self._model.vocabulary.surely_exceeds(text, max_tokens):
+                token_ids = encode_prompt(self._model, text, is_chat, add_special_tokens)
+                if len(token_ids) <= max_tokens:
+                    return token_ids
+            raise invalid("messages" if is_chat else "prompt", f"has more than {max_tokens} tokens")
 
         with self._traffic.ticket("tokenize", label) as ticket:
             ticket.admit(1)
-            limit = max(MAX_TOKENIZE_CHARS, self._backend.info.max_model_len * MAX_CHARS_PER_TOKEN)
+            context = self._backend.info.max_model_len
+            max_chars = max(MAX_TOKENIZE_CHARS, context * MAX_CHARS_PER_TOKEN)
             if isinstance(prompt, str):
-                checks.length("prompt", prompt, limit)
+                checks.length("prompt", prompt, max_chars)
             return await self._in_lane(_lane(prompt), encode)
 
     async def detokenize(
         self, token_ids: Sequence[int], skip_special_tokens: bool = False, label: str | None = None
     ) -> str:
         def decode() -> str:
-            checked = checks.token_ids("token_ids", token_ids, MAX_TOKENIZE_CHARS, vocab_size)
+            checked = checks.token_ids("token_ids", token_ids, max_tokens, info.vocab_size)
             return self._model.vocabulary.decode(checked, skip_special_tokens)
 
         with self._traffic.ticket("detokenize", label) as ticket:
             ticket.admit(1)
-            vocab_size = self._backend.info.vocab_size
-            return await self._in_lane(_lane(checks.items("token_ids", token_ids, MAX_TOKENIZE_CHARS)), decode)
+            info = self._backend.info
+            max_tokens = max(MAX_TOKENIZE_TOKENS, info.max_model_len)
+            return await self._in_lane(_lane(checks.items("token_ids", token_ids, max_tokens)), decode)
 
     async def drain(self, timeout_seconds: float) -> None:
         """Refuse new requests and wait for the open ones. Those that are left end in UNAVAILABLE."""
@@ -183,7 +192,7 @@ class Gateway:
         self.check_model(request.model)
         settings = resolve(request.sampling, model.defaults, model.eos_token_ids, info)
         if isinstance(request.prompt, str):
-            checks.length("prompt", request.prompt, info.max_model_len * MAX_CHARS_PER_TOKEN)
+            checks.length("prompt", request.prompt, info.max_model_len * MAX_CHARS_PER_TOKEN, ContextLengthError)
         if request.system_fingerprint and request.system_fingerprint != (own := self.info().system_fingerprint):
             message = f"system_fingerprint is {checks.show(request.system_fingerprint)}, but this server's is {own!r}"
             raise RequestError(Code.FAILED_PRECONDITION, message, "system_fingerprint")

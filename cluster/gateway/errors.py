@@ -34,12 +34,16 @@ class RequestError(Exception):
         return self.message
 
 
+class ContextLengthError(RequestError):
+    """The request does not fit the context. Applications look for this one, to shorten a conversation."""
+
+
 def engine_failure(reason: str | None) -> RequestError:
     """A grammar that fails while it runs is the caller's to mend."""
     reason = reason or "the engine failed"
     return RequestError(Code.INVALID_ARGUMENT if "grammar" in reason else Code.INTERNAL, reason)
 
 
-def invalid(field: str, problem: str) -> RequestError:
+def invalid(field: str, problem: str, kind: type[RequestError] = RequestError) -> RequestError:
     """`problem` continues a sentence that starts with the field's name."""
-    return RequestError(Code.INVALID_ARGUMENT, f"{field} {problem}", field)
+    return kind(Code.INVALID_ARGUMENT, f"{field} {problem}", field)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from samedraw.cluster.gateway import checks
-from samedraw.cluster.gateway.config import MAX_SCHEMA_CHARS
+from samedraw.cluster.gateway.config import MAX_LARK_CHARS, MAX_SCHEMA_CHARS
 from samedraw.cluster.gateway.errors import invalid
 from samedraw.cluster.gateway.grammar_trial import GrammarTrial
 from samedraw.cluster.gateway.request import Constraint
@@ -95,7 +95,7 @@ def _definition(constraint: Constraint) -> dict[str, Any]:
             quoted = (json.dumps(_filled(kind, option)) for option in options)
             return {"lark_grammar": "start: OPTION\nOPTION: " + " | ".join(quoted)}
         case "lark":
-            return {"lark_grammar": checks.text(kind, value, 4 * MAX_SCHEMA_CHARS)}  # it may embed several schemas
+            return {"lark_grammar": checks.text(kind, value, MAX_LARK_CHARS)}
     raise invalid("constraint", f"has an unknown kind: {checks.show(kind)}")
 
 

@@ -8,7 +8,7 @@ from samedraw.cluster.gateway.answer import Answer
 from samedraw.cluster.gateway.candidate import Candidate
 from samedraw.cluster.gateway.chat import chat_date
 from samedraw.cluster.gateway.config import MAX_CHARS_PER_TOKEN, MAX_CHOICES, MAX_SALT_CHARS
-from samedraw.cluster.gateway.errors import invalid
+from samedraw.cluster.gateway.errors import ContextLengthError, invalid
 from samedraw.cluster.gateway.reply import Reply
 from samedraw.cluster.gateway.request import Chat, Received, Request
 from samedraw.cluster.gateway.selectors import Selector, make_selector
@@ -48,7 +48,8 @@ def write_prompt(model: ServedModel, prompt: str | Chat, max_chars: int) -> tupl
     if template is None:
         raise invalid("messages", "cannot be used: the model has no chat template, and --chat-template gave none")
     date = chat_date(prompt)
-    return checks.text("messages", template.render(prompt, date, max_chars), max_chars), date.isoformat()
+    text = checks.length("messages", template.render(prompt, date, max_chars), max_chars, ContextLengthError)
+    return checks.text("messages", text, max_chars), date.isoformat()
 
 
 def encode_prompt(model: ServedModel, text: str, is_chat: bool, add_special_tokens: bool | None) -> list[int]:
@@ -89,12 +90,13 @@ class Planner:
         text, date = "", None
         if isinstance(prompt, str | Chat):
             text, date = write_prompt(self._model, prompt, limit * MAX_CHARS_PER_TOKEN)
+            if self._model.vocabulary.surely_exceeds(text, limit):
+                raise invalid(self._field, f"has more tokens than the context limit of {limit}", ContextLengthError)
             is_chat = isinstance(prompt, Chat)
             prompt = encode_prompt(self._model, text, is_chat, self._request.add_special_tokens) if text else []
         if isinstance(prompt, Sequence) and len(prompt) >= limit:
-            raise invalid(
-                self._field, f"has {len(prompt)} tokens: the context limit of {limit} leaves no room to answer"
-            )
+            problem = f"has {len(prompt)} tokens: the context limit of {limit} leaves no room to answer"
+            raise invalid(self._field, problem, ContextLengthError)
         token_ids = checks.token_ids(self._field, prompt, limit, self._info.vocab_size)
         if not token_ids:
             raise invalid(self._field, "must not be empty")
@@ -113,6 +115,7 @@ class Planner:
                 "max_tokens",
                 f"is {max_tokens}, but the context limit of {self._info.max_model_len} leaves {room} "
                 f"after the prompt's {prompt_length} tokens",
+                ContextLengthError,
             )
         if min_tokens > max_tokens:
             raise invalid("min_tokens", f"is {min_tokens}, which is more than max_tokens ({max_tokens})")

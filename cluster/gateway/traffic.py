@@ -8,18 +8,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from samedraw.cluster.backend import Backend, UnavailableError
-from samedraw.cluster.gateway.config import GatewayConfig
+from samedraw.cluster.gateway.config import MAX_LABEL_CHARS, GatewayConfig
 from samedraw.cluster.gateway.errors import Code, RequestError
 from samedraw.cluster.gateway.metrics import Metrics
 
 logger = logging.getLogger("samedraw.gateway")
 
 _REPORT_SECONDS = 10.0
-_MAX_LABEL_CHARS = 128
 _MAX_MERGE_SECONDS = 0.05
 _UNMERGED_REQUESTS = 8
-# Well under what one process can send: gRPC picks up one new call at a time, and slowly while the loop is busy.
-_CHUNKS_PER_SECOND = 2000
+_CHUNKS_PER_SECOND = 2000  # well under what one process can send
+_CHUNKS_PER_TURN = 4
 
 
 class Ticket:
@@ -51,6 +50,12 @@ class Ticket:
         busy = max(0, len(self._traffic.tickets) - _UNMERGED_REQUESTS)
         return min(busy / _CHUNKS_PER_SECOND, _MAX_MERGE_SECONDS)
 
+    async def wait_for_turn(self) -> None:
+        """Keeps the event loop's turns short under many streams, since gRPC takes up only one new call in each."""
+        if len(self._traffic.tickets) > _UNMERGED_REQUESTS:
+            async with self._traffic.turns:
+                await asyncio.sleep(0)
+
     def abort(self, error: RequestError) -> None:
         """End its work now. Its reader learns why from `check`."""
         self.error = self.error or error
@@ -68,6 +73,7 @@ class Traffic:
         self.tickets: set[Ticket] = set()
         self.sequences = 0
         self.draining = False
+        self.turns = asyncio.Semaphore(_CHUNKS_PER_TURN)
         self._config = config
         self._backend = backend
         self._idle = asyncio.Event()
@@ -147,7 +153,7 @@ class Traffic:
             "%s %s%s: %s, %d prompt tokens, %d generated, %.3f s",
             kind,
             ticket.id,
-            f" (request id {label[:_MAX_LABEL_CHARS]!a})" if label else "",
+            f" (request id {label[:MAX_LABEL_CHARS]!a})" if label else "",
             outcome or "OK",
             ticket.prompt_tokens,
             ticket.completion_tokens,

@@ -4,10 +4,14 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 
 from tokenizers import AddedToken, Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_HUGE_TEXT_BYTES = 1 << 20
+_SLICE_CHARS = 1 << 16
+_TOKENS_PER_CUT = 256  # far more than cutting a text in two can add
 
 
 def _byte_level_table() -> dict[int, int]:
@@ -49,6 +53,14 @@ class Vocabulary:
         if add_special_tokens and ids[:2] == [self._bos_token_id] * 2:
             del ids[0]  # the text brought its own
         return ids
+
+    def surely_exceeds(self, text: str, max_tokens: int) -> bool:
+        """A rough count of a huge text, a slice at a time: encoding it whole takes some 200 bytes a token."""
+        if len(text.encode()) <= _HUGE_TEXT_BYTES:
+            return False
+        slices = (text[start : start + _SLICE_CHARS] for start in range(0, len(text), _SLICE_CHARS))
+        counts = (len(self.encode(part, add_special_tokens=False)) - _TOKENS_PER_CUT for part in slices)
+        return any(total > max_tokens for total in accumulate(counts))
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         return self._tokenizer.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]

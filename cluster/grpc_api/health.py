@@ -23,7 +23,7 @@ class HealthServicer(health_pb2_grpc.HealthServicer):
     async def Check(self, request: HealthCheckRequest, context: Any) -> HealthCheckResponse:
         response = self._status(request.service)
         if response.status == HealthCheckResponse.SERVICE_UNKNOWN:
-            await fail(context, RequestError(Code.NOT_FOUND, f"there is no service {request.service!r}"))
+            await fail(context, RequestError(Code.NOT_FOUND, f"there is no service {request.service[:200]!r}"))
         return response
 
     async def Watch(self, request: HealthCheckRequest, context: Any) -> AsyncGenerator[HealthCheckResponse, None]:

@@ -5,15 +5,15 @@ import ssl
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+from samedraw.cluster.gateway.config import MAX_HEADER_BYTES
 from samedraw.cluster.gateway.core import Gateway
 from samedraw.cluster.grpc_api.health import HealthServicer
 from samedraw.cluster.grpc_api.servicer import InferenceServicer
@@ -21,20 +21,28 @@ from samedraw.protos import inference_pb2 as pb
 from samedraw.workers.config import StartupError
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
-_OPTIONS = {
-    "grpc.so_reuseport": 0,  # or a second server would quietly share the port
-    "grpc.max_send_message_length": -1,
-    # Find clients that vanished without a word, so that their work is cancelled.
-    "grpc.keepalive_time_ms": 30_000,
-    "grpc.keepalive_timeout_ms": 20_000,
-    # Let clients ping as they like through a long, silent call.
-    "grpc.keepalive_permit_without_calls": 1,
-    "grpc.http2.max_ping_strikes": 0,
-    # gRPC cancels calls that wait to be picked up: at random once there are 1,000, and all after 30 s.
-    # The gateway's own queue bound and the caller's deadline are the ones to meet.
+_REFLECTION_SERVICES = ["grpc.reflection.v1.ServerReflection", reflection.SERVICE_NAME]
+# gRPC cancels calls that wait to be picked up: at random once there are 1,000, and all after 30 s.
+# The gateway's own queue bound and the caller's deadline are the ones to meet.
+PENDING_CALL_OPTIONS = {
     "grpc.server_max_unrequested_time_in_server": 3600,
     "grpc.server.max_pending_requests": 1 << 16,
     "grpc.server.max_pending_requests_hard_limit": 1 << 16,
+}
+_OPTIONS = {
+    "grpc.so_reuseport": 0,  # or a second server would quietly share the port
+    "grpc.max_send_message_length": -1,
+    # Between these two, gRPC refuses calls at random.
+    "grpc.max_metadata_size": MAX_HEADER_BYTES,
+    "grpc.absolute_max_metadata_size": MAX_HEADER_BYTES,
+    # Find clients that vanished without a word, so that their work is cancelled.
+    "grpc.keepalive_time_ms": 30_000,
+    "grpc.keepalive_timeout_ms": 20_000,
+    "grpc.http2.ping_timeout_ms": 20_000,  # the one that times a ping, whatever gRPC's guide says
+    # Let clients ping as they like through a long, silent call.
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.max_ping_strikes": 0,
+    **PENDING_CALL_OPTIONS,
 }
 
 
@@ -68,7 +76,7 @@ async def start_grpc_server(
     except (OSError, OverflowError, RuntimeError) as error:
         raise StartupError(f"cannot listen for gRPC on {address}: {error}") from error
     health_pb2_grpc.add_HealthServicer_to_server(HealthServicer(gateway), server)
-    reflection.enable_server_reflection([_SERVICE.full_name, "grpc.health.v1.Health", reflection.SERVICE_NAME], server)
+    server.add_generic_rpc_handlers(_reflection_handlers())
     await server.start()
     return GrpcServer(server, port)
 
@@ -100,29 +108,36 @@ def _credentials(certfile: str | None, keyfile: str | None, ca_certs: str | None
 
 
 def inference_handlers(servicer: InferenceServicer) -> grpc.GenericRpcHandler:
-    """As the generated registration, but a malformed message reaches the servicer, and streams are closed at once."""
+    """As the generated registration, but the servicer gets a request's bytes, and streams are closed at once."""
     handlers = {}
     for method in _SERVICE.methods:
         behaviour = getattr(servicer, method.name)
-        codecs = partial(_parse, getattr(pb, method.input_type.name)), lambda message: message.SerializeToString()
         if method.name == "GenerateStream":
-            handlers[method.name] = grpc.unary_stream_rpc_method_handler(_writing(behaviour), *codecs)
+            handlers[method.name] = grpc.unary_stream_rpc_method_handler(_writing(behaviour), None, _serialize)
         else:
-            handlers[method.name] = grpc.unary_unary_rpc_method_handler(behaviour, *codecs)
+            handlers[method.name] = grpc.unary_unary_rpc_method_handler(behaviour, None, _serialize)
     return grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)
 
 
-def _parse(message_type: type[Message], data: bytes) -> Message | DecodeError:
-    try:
-        return message_type.FromString(data)
-    except DecodeError as error:
-        return error
+def _reflection_handlers() -> list[grpc.GenericRpcHandler]:
+    """The library has only the deprecated v1alpha. The messages of v1 are the same."""
+    servicer = reflection.aio.ReflectionServicer([_SERVICE.full_name, "grpc.health.v1.Health", reflection.SERVICE_NAME])
+    handler = grpc.stream_stream_rpc_method_handler(
+        servicer.ServerReflectionInfo, reflection_pb2.ServerReflectionRequest.FromString, _serialize
+    )
+    return [
+        grpc.method_handlers_generic_handler(name, {"ServerReflectionInfo": handler}) for name in _REFLECTION_SERVICES
+    ]
+
+
+def _serialize(message: Message) -> bytes:
+    return message.SerializeToString()
 
 
 def _writing(stream_method: Callable[..., Any]) -> Callable[..., Any]:
     """gRPC leaves a generator that was cancelled during a write to the garbage collector, and its work running."""
 
-    async def write_all(request: Message, context: grpc.aio.ServicerContext) -> None:
+    async def write_all(request: bytes, context: grpc.aio.ServicerContext) -> None:
         async with aclosing(stream_method(request, context)) as messages:
             async for message in messages:
                 await context.write(message)

@@ -6,55 +6,56 @@ from dataclasses import asdict
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError, Message
 
 from samedraw.cluster.gateway.core import Gateway
 from samedraw.cluster.gateway.errors import Code, RequestError
 from samedraw.cluster.gateway.request import Request
 from samedraw.cluster.grpc_api import wire
+from samedraw.cluster.grpc_api.parsing import M, parse
 from samedraw.protos import inference_pb2 as pb
 
 
 class InferenceServicer:
-    """A cancelled call or a passed deadline cancels the method's task, and with it the work."""
+    """Each method takes the bytes of its request, so that the key and the limits are checked before they are parsed.
+
+    A cancelled call or a passed deadline cancels the method's task, and with it the work.
+    """
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
 
-    async def Generate(self, request: pb.GenerateRequest, context: Any) -> pb.GenerateResponse:
-        async with self._call(request, context) as label:
-            return wire.write_reply(await self._gateway.generate(self._read(request, label)), request)
+    async def Generate(self, data: bytes, context: Any) -> pb.GenerateResponse:
+        async with self._call(pb.GenerateRequest, data, context) as (request, label):
+            return await wire.write_reply(await self._gateway.generate(self._read(request, label)), request)
 
-    async def GenerateStream(
-        self, request: pb.GenerateRequest, context: Any
-    ) -> AsyncGenerator[pb.GenerateResponse, None]:
+    async def GenerateStream(self, data: bytes, context: Any) -> AsyncGenerator[pb.GenerateResponse, None]:
         async with (
-            self._call(request, context) as label,
+            self._call(pb.GenerateRequest, data, context) as (request, label),
             aclosing(self._gateway.stream(self._read(request, label))) as chunks,
         ):
-            yield wire.write_reply(await anext(chunks), request)
+            yield await wire.write_reply(await anext(chunks), request)
             async for chunk in chunks:
-                yield wire.write_reply(chunk, request, first=False)
+                yield await wire.write_reply(chunk, request, first=False)
 
-    async def Audit(self, request: pb.AuditRequest, context: Any) -> pb.AuditResponse:
-        async with self._call(request, context) as label:
+    async def Audit(self, data: bytes, context: Any) -> pb.AuditResponse:
+        async with self._call(pb.AuditRequest, data, context) as (request, label):
             verdict = await self._gateway.audit(self._read(request.request, label), request.token_ids)
             return pb.AuditResponse(**asdict(verdict))
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
-        async with self._call(request, context) as label:
+    async def Tokenize(self, data: bytes, context: Any) -> pb.TokenizeResponse:
+        async with self._call(pb.TokenizeRequest, data, context) as (request, label):
             with self._gateway.screening(label):
                 prompt = wire.read_text_prompt(request)
             token_ids = await self._gateway.tokenize(prompt, wire.optional(request, "add_special_tokens"), label)
             return pb.TokenizeResponse(token_ids=token_ids)
 
-    async def Detokenize(self, request: pb.DetokenizeRequest, context: Any) -> pb.DetokenizeResponse:
-        async with self._call(request, context) as label:
+    async def Detokenize(self, data: bytes, context: Any) -> pb.DetokenizeResponse:
+        async with self._call(pb.DetokenizeRequest, data, context) as (request, label):
             text = await self._gateway.detokenize(request.token_ids, request.skip_special_tokens, label)
             return pb.DetokenizeResponse(text=text)
 
-    async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Any) -> pb.ModelInfo:
-        async with self._call(request, context):
+    async def GetModelInfo(self, data: bytes, context: Any) -> pb.ModelInfo:
+        async with self._call(pb.GetModelInfoRequest, data, context):
             return pb.ModelInfo(**asdict(self._gateway.info()))
 
     def _read(self, message: pb.GenerateRequest, label: str | None) -> Request:
@@ -62,15 +63,18 @@ class InferenceServicer:
             return wire.read_request(message, label)
 
     @asynccontextmanager
-    async def _call(self, request: Message | DecodeError, context: Any) -> AsyncIterator[str | None]:
-        """Checks the key and the message, gives the caller's request id, and turns a RequestError into a status."""
-        metadata = dict(context.invocation_metadata() or ())
+    async def _call(self, message_type: type[M], data: bytes, context: Any) -> AsyncIterator[tuple[M, str | None]]:
+        """Gives the message and the caller's request id, and turns a RequestError into a status."""
+        gateway, metadata = self._gateway, dict(context.invocation_metadata() or ())
         label = metadata.get("x-request-id")
         try:
-            with self._gateway.screening(label):
-                self._gateway.authorize(metadata.get("authorization"))
-                _check_message(request)
-            yield label
+            with gateway.request_memory.share() as grow_to:
+                with gateway.screening(label):
+                    gateway.authorize(metadata.get("authorization"))
+                    _check_size(data, gateway.config.max_request_bytes)
+                    grow_to(len(data))
+                    request = await parse(message_type, data)
+                yield request, label
         except RequestError as error:
             await fail(context, error)
 
@@ -86,10 +90,7 @@ async def fail(context: Any, error: RequestError) -> None:
     raise error
 
 
-def _check_message(request: Message | DecodeError) -> None:
-    if isinstance(request, DecodeError):
-        raise RequestError(Code.INVALID_ARGUMENT, f"the request is not a valid message: {request}")
-    size = request.ByteSize()
-    request.DiscardUnknownFields()
-    if request.ByteSize() != size:  # ignoring it might change the answer
-        raise RequestError(Code.INVALID_ARGUMENT, "the request has a field that this server's version does not know")
+def _check_size(data: bytes, limit: int) -> None:
+    """Our own server refuses sooner, but Serve has one limit for all applications, and for replies too."""
+    if len(data) > limit:
+        raise RequestError(Code.RESOURCE_EXHAUSTED, f"the request has {len(data)} bytes, and the limit is {limit}")

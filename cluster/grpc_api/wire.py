@@ -1,5 +1,6 @@
 """Between the core's types and `samedraw.v1` messages: the server's direction."""
 
+import asyncio
 from typing import Any
 
 from samedraw.cluster.gateway import checks
@@ -12,6 +13,7 @@ from samedraw.workers.protocol import Alternatives
 
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 _USAGE_FIELDS = tuple(pb.Usage.DESCRIPTOR.fields_by_name)  # dataclasses.asdict is slow
+_POSITIONS_PER_TURN = 256  # of a long reply, after which other calls get a turn
 
 
 def optional(message: Any, field: str) -> Any:
@@ -80,7 +82,7 @@ def _read_constraint(message: pb.GenerateRequest) -> Constraint | None:
     return None
 
 
-def write_reply(reply: Reply, request: pb.GenerateRequest, first: bool = True) -> pb.GenerateResponse:
+async def write_reply(reply: Reply, request: pb.GenerateRequest, first: bool = True) -> pb.GenerateResponse:
     message = pb.GenerateResponse()
     if first:
         message.id, message.model, message.seed = reply.id, reply.model, reply.seed
@@ -88,20 +90,20 @@ def write_reply(reply: Reply, request: pb.GenerateRequest, first: bool = True) -
         if request.return_prompt_token_ids:
             message.prompt_token_ids.extend(reply.prompt_token_ids)
     for choice in reply.choices:
-        _write_choice(choice, message.choices)
+        await _write_choice(choice, message.choices)
     if reply.prompt_logprobs:
         message.prompt_logprobs.extend(reply.prompt_logprobs)
-        _write_alternatives(reply.prompt_top_logprobs, message.prompt_top_logprobs)
+        await _write_alternatives(reply.prompt_top_logprobs, message.prompt_top_logprobs)
     if reply.usage is not None:
         message.usage.CopyFrom(pb.Usage(**{name: getattr(reply.usage, name) for name in _USAGE_FIELDS}))
     return message
 
 
-def _write_choice(choice: Choice, choices: Any) -> None:
+async def _write_choice(choice: Choice, choices: Any) -> None:
     message = choices.add(index=choice.index, seed=choice.seed, text=choice.text, token_ids=choice.token_ids)
     if choice.logprobs:
         message.logprobs.extend(choice.logprobs)
-        _write_alternatives(choice.top_logprobs, message.top_logprobs)
+        await _write_alternatives(choice.top_logprobs, message.top_logprobs)
     if choice.from_draft:
         message.from_draft.extend(choice.from_draft)
         message.token_texts.extend(choice.token_texts)
@@ -113,8 +115,12 @@ def _write_choice(choice: Choice, choices: Any) -> None:
         message.stop_string = choice.stop_reason
     elif choice.stop_reason is not None:
         message.stop_token_id = choice.stop_reason
+    if len(choice.token_ids) + sum(map(len, choice.top_logprobs)) > _POSITIONS_PER_TURN:
+        await asyncio.sleep(0)
 
 
-def _write_alternatives(positions: list[Alternatives], messages: Any) -> None:
-    for alternatives in positions:
+async def _write_alternatives(positions: list[Alternatives], messages: Any) -> None:
+    for count, alternatives in enumerate(positions, 1):
         messages.add(token_ids=[token for token, _ in alternatives], logprobs=[value for _, value in alternatives])
+        if count % _POSITIONS_PER_TURN == 0:
+            await asyncio.sleep(0)

@@ -20,7 +20,7 @@ from starlette.routing import Route
 from samedraw import __version__
 from samedraw.cluster.gateway.core import Gateway
 from samedraw.cluster.gateway.errors import invalid
-from samedraw.cluster.http_api.body import convert, parse_body
+from samedraw.cluster.http_api.body import BodyParser, convert
 from samedraw.cluster.http_api.chat import ChatCompletion
 from samedraw.cluster.http_api.completions import Completion
 from samedraw.cluster.http_api.config import HttpConfig
@@ -44,7 +44,7 @@ def create_app(gateway: Gateway, config: HttpConfig | None = None) -> Starlette:
             allow_origins=config.allowed_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["X-Request-Id"],
+            expose_headers=["X-Request-Id", "Retry-After"],
         )
         middleware.append(cors)
     routes = [
@@ -75,6 +75,7 @@ class _Api:
     def __init__(self, gateway: Gateway, dialect: Dialect) -> None:
         self._gateway = gateway
         self._dialect = dialect
+        self._parser = BodyParser()
         self._started_at = int(time.time())
 
     async def chat(self, call: Call) -> Json | Events:
@@ -103,7 +104,8 @@ class _Api:
         return {"object": "list", "data": [self._model_card()]}
 
     async def model(self, call: Call) -> Json:
-        self._gateway.check_model(call.path_params["name"])
+        with self._gateway.screening(call.request_id):
+            self._gateway.check_model(call.path_params["name"])
         return self._model_card()
 
     async def tokenize(self, call: Call) -> Json:
@@ -113,7 +115,7 @@ class _Api:
             gateway.check_model(body.model)
             prompt = body.text_or_chat()
         tokens = await gateway.tokenize(prompt, body.add_special_tokens, call.request_id)
-        return {"count": len(tokens), "max_model_len": gateway.info().max_model_len, "tokens": tokens}
+        return {"count": len(tokens), "max_model_len": gateway.info().max_model_len, "tokens": iter(tokens)}
 
     async def detokenize(self, call: Call) -> Json:
         body = await self._read(call, lambda fields: convert(fields, DetokenizeBody))
@@ -136,7 +138,7 @@ class _Api:
 
     async def _read(self, call: Call, interpret: Callable[[Json], T]) -> T:
         with self._gateway.screening(call.request_id):
-            return await parse_body(call.body, interpret)
+            return await self._parser.parse(call.body, interpret)
 
     def _chat(self, fields: Json, call: Call) -> ChatCompletion:
         return ChatCompletion(self._gateway, self._dialect, fields, call.request_id)

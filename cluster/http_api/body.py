@@ -4,15 +4,18 @@ import asyncio
 import codecs
 import re
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import msgspec
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from samedraw.cluster.gateway.errors import Code, RequestError, invalid
+from samedraw.cluster.http_api.errors import LargeBodyError
 
 T = TypeVar("T")
+
+_UPLOAD_SECONDS = 60
 
 # A JSON parser holds the interpreter lock, in a thread too, for a time that grows with the values that it
 # builds rather than with the bytes. So those are counted first.
@@ -20,8 +23,9 @@ MAX_VALUES = 1 << 21
 MAX_COMPOUND_VALUES = 1 << 18  # objects, arrays and strings, keys included
 _MAX_DIGITS = 100  # reading an integer takes quadratic time
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
-_SLICE_BYTES = 1 << 17  # other threads get their turn between slices
+_SLICE_BYTES = 1 << 17  # other requests get their turn between slices
 _SMALL_BODY_BYTES = 1 << 15  # parsed in less time than it takes to reach a thread and return
+_HUGE_BODY_BYTES = 1 << 20
 
 # These have no bearing on the answer.
 _IGNORED_FIELDS = {
@@ -52,29 +56,37 @@ _LOCATED_PROBLEM = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?(.*)`)?", re.D
 _FIELD_PROBLEM = re.compile(r"Object (contains unknown|missing required) field `(.*)`", re.DOTALL)
 
 
-async def read_body(request: Request, limit: int) -> bytes:
-    too_large = HTTPException(413, f"the request body is larger than {limit} bytes (--max-request-bytes)")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    parts, size = [], 0
-    async for part in request.stream():
-        size += len(part)
-        if size > limit:
-            raise too_large
-        parts.append(part)
-    return b"".join(parts)
+async def read_body(request: Request, limit: int, grow_to: Callable[[int], None]) -> bytearray:
+    """`grow_to` is told of the bytes as they come: a length that is only declared takes no room from others."""
+    body = bytearray()
+    _check_size(int(request.headers.get("content-length", 0)), limit)
+    try:
+        async with asyncio.timeout(_UPLOAD_SECONDS):
+            async for part in request.stream():
+                grow_to(_check_size(len(body) + len(part), limit))
+                body += part
+    except TimeoutError:
+        message = f"the request body did not arrive within {_UPLOAD_SECONDS:g} s"
+        raise RequestError(Code.DEADLINE_EXCEEDED, message) from None
+    return body
 
 
-async def parse_body(body: bytes, interpret: Callable[[dict[str, Any]], T]) -> T:
-    """Call `interpret` with the fields that ask for something: null is the same as absent."""
+class BodyParser:
+    def __init__(self) -> None:
+        self._huge_turn = asyncio.Lock()  # side by side, their pauses would add up
 
-    def parse() -> T:
-        try:
-            return interpret(_meaningful_fields(_decode(body)))
-        except RecursionError:
-            raise _bad_body("is nested too deeply") from None
+    async def parse(self, body: bytearray, interpret: Callable[[dict[str, Any]], T]) -> T:
+        """Call `interpret` with the fields that ask for something: null is the same as absent. Empties `body`."""
 
-    return parse() if len(body) <= _SMALL_BODY_BYTES else await asyncio.to_thread(parse)
+        def parse() -> T:
+            try:
+                return interpret(_meaningful_fields(_decode(body)))
+            except RecursionError:
+                raise _bad_body("is nested too deeply") from None
+
+        async with self._huge_turn if len(body) > _HUGE_BODY_BYTES else nullcontext():
+            await _check_values(body)
+            return parse() if len(body) <= _SMALL_BODY_BYTES else await asyncio.to_thread(parse)
 
 
 def convert(value: Any, schema: type[T], path: str = "") -> T:
@@ -91,20 +103,29 @@ def convert(value: Any, schema: type[T], path: str = "") -> T:
         raise invalid(f"{path}{where}".lstrip("."), problem) from None
 
 
-def _decode(body: bytes) -> dict[str, Any]:
-    if len(body) > _SLICE_BYTES:
-        _check_values(body)
+def _check_size(size: int, limit: int) -> int:
+    if size > limit:
+        message = f"the request body is larger than {limit} bytes (--max-request-bytes)"
+        raise LargeBodyError(Code.RESOURCE_EXHAUSTED, message)
+    return size
+
+
+def _decode(body: bytearray) -> dict[str, Any]:
+    if body.startswith(codecs.BOM_UTF8):
+        del body[: len(codecs.BOM_UTF8)]
     try:
-        fields = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
+        fields = msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise _bad_body(f"must be JSON in UTF-8, with finite numbers and no lone surrogates: {error}") from None
+    body.clear()
     if not isinstance(fields, dict):
         raise _bad_body("must be a JSON object")
     return fields
 
 
-def _check_values(body: bytes) -> None:
+async def _check_values(body: bytearray) -> None:
     commas = compounds = 0
+    digits = b""
     for syntax, quotes in _outside_strings(body):
         commas += syntax.count(b",")
         compounds += syntax.count(b"[") + syntax.count(b"{") + quotes // 2
@@ -112,11 +133,14 @@ def _check_values(body: bytes) -> None:
             raise _bad_body(f"has more than {MAX_VALUES} values")
         if compounds > MAX_COMPOUND_VALUES:
             raise _bad_body(f"has more than {MAX_COMPOUND_VALUES} objects, arrays and strings")
-        if b"0" * _MAX_DIGITS in syntax.translate(_DIGITS_TO_ZERO):
-            raise _bad_body(f"has a number of {_MAX_DIGITS} digits or more")
+        digits = digits[-_MAX_DIGITS:] + syntax.translate(_DIGITS_TO_ZERO)
+        if b"0" * (_MAX_DIGITS + 1) in digits:
+            raise _bad_body(f"has a number of more than {_MAX_DIGITS} digits")
+        if len(body) > _SLICE_BYTES:
+            await asyncio.sleep(0)
 
 
-def _outside_strings(body: bytes) -> Iterator[tuple[bytes, int]]:
+def _outside_strings(body: bytearray) -> Iterator[tuple[bytes, int]]:
     """What is left of each slice of a JSON text without its strings, and how many quotes that slice had."""
     open_escape, in_string = b"", False
     for start in range(0, len(body), _SLICE_BYTES):

@@ -136,10 +136,7 @@ class _Writer:
         self._tools = tools
         self._prompt_ids = prompt_ids
         self._messages: dict[int, _Message] = {}
-
-    @property
-    def reasoning_tokens(self) -> int:
-        return sum(message.reasoning_tokens for message in self._messages.values())
+        self.reasoning_tokens = 0
 
     def begin(self, chunk: Reply) -> Json:
         header: Json = {"date": chunk.date}
@@ -153,7 +150,9 @@ class _Writer:
     def choice(self, choice: Choice) -> Json | None:
         body, first = self._body, choice.index not in self._messages
         message = self._messages.get(choice.index) or self._begin(choice.index)
+        counted = 0 if first else message.reasoning_tokens
         said = self._wording(message.add(choice), choice.seed)
+        self.reasoning_tokens += message.reasoning_tokens - counted
         if not (first or said or choice.finish_reason or body.return_token_ids or body.logprobs):
             return None
         if body.stream:
@@ -161,8 +160,9 @@ class _Writer:
         else:
             empty = None if "tool_calls" in said else ""
             fields = {"message": {"role": "assistant", "content": empty, "refusal": None, **said}}
-        positions = logprobs.answer_positions(choice)
-        fields["logprobs"] = logprobs.chat_logprobs(positions, self._token_bytes) if body.logprobs else None
+        fields["logprobs"] = None
+        if body.logprobs:
+            fields["logprobs"] = logprobs.chat_logprobs(logprobs.answer_positions(choice), self._token_bytes)
         if choice.finish_reason == "stop" and message.parser.call_count:
             fields["finish_reason"] = "tool_calls"
         return fields

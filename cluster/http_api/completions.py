@@ -1,6 +1,7 @@
 """/v1/completions."""
 
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, ClassVar
 
 from samedraw.cluster.gateway.config import MAX_CHOICES
@@ -16,6 +17,7 @@ from samedraw.cluster.http_api.schemas import CompletionBody
 MAX_PROMPTS = 1024
 MAX_SEQUENCES = 4096  # prompts times `n` or `best_of`
 MAX_PROMPT_LOGPROBS = 1 << 22  # in a response, where every choice repeats them
+MAX_ECHOED_TOKENS = 1 << 25  # likewise, as text or as ids
 _CHARS_PER_TOKEN = 4  # a guess, for prompts that have not been tokenised yet
 
 
@@ -30,6 +32,7 @@ class Completion:
         self._prompts = _prompts(body)
         if body.resume and (body.echo or len(self._prompts) > 1):
             raise invalid("resume", "needs a single prompt, and no echo")
+        _check_echoes(body, self._prompts)
         sampling = body.sampling(prompt_logprobs=_prompt_alternatives(body, self._prompts))
         constraint, self.field_names = body.constraint()
         if body.prompt_logprobs is None:
@@ -57,13 +60,24 @@ def _prompts(body: CompletionBody) -> list[Any]:
     return prompt
 
 
+def _repeated_tokens(body: CompletionBody, prompts: list[Any]) -> int:
+    """About how many tokens the prompts have, counted once for each choice."""
+    tokens = sum(len(prompt) // (_CHARS_PER_TOKEN if isinstance(prompt, str) else 1) for prompt in prompts)
+    return tokens * min(body.n or 1, MAX_CHOICES)
+
+
+def _check_echoes(body: CompletionBody, prompts: list[Any]) -> None:
+    if (body.echo or body.return_token_ids) and _repeated_tokens(body, prompts) > MAX_ECHOED_TOKENS:
+        field = "echo" if body.echo else "return_token_ids"
+        raise invalid(field, f"asks for more than {MAX_ECHOED_TOKENS} prompt tokens, over all choices")
+
+
 def _prompt_alternatives(body: CompletionBody, prompts: list[Any]) -> int | None:
     """How many alternatives to score the prompts with, if they are to be scored."""
     asked = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
     if not asked:
         return 0 if body.max_tokens == 0 else None  # the gateway allows an empty answer only after a scored prompt
-    tokens = sum(len(prompt) // (_CHARS_PER_TOKEN if isinstance(prompt, str) else 1) for prompt in prompts)
-    if tokens * (body.n or 1) * (max(asked) + 1) > MAX_PROMPT_LOGPROBS:
+    if _repeated_tokens(body, prompts) * (max(asked) + 1) > MAX_PROMPT_LOGPROBS:
         field = "logprobs" if body.prompt_logprobs is None else "prompt_logprobs"
         raise invalid(field, f"asks for more than {MAX_PROMPT_LOGPROBS} prompt logprobs, over all choices")
     return max(asked)
@@ -94,7 +108,7 @@ class _Writer:
         if first:
             self._begin(choice.index)
             if body.return_token_ids:
-                fields["prompt_token_ids"] = self._prompt_ids
+                fields["prompt_token_ids"] = iter(self._prompt_ids)
             if body.prompt_logprobs is not None:
                 positions = logprobs.prompt_positions(self._prompt_ids, self._scores, body.prompt_logprobs)
                 fields["prompt_logprobs"] = logprobs.prompt_logprobs(positions, self._token_bytes)
@@ -115,9 +129,10 @@ class _Writer:
                 offsets.advance(self._text_bytes(token))
 
     def _logprobs(self, choice: Choice, alternatives: int, echo: bool) -> Json:
-        positions, prompt = logprobs.answer_positions(choice), self._prompt_ids
-        offsets = [self._offsets[choice.index].advance(self._text_bytes(token)) for token in choice.token_ids]
-        if echo:
-            positions = logprobs.prompt_positions(prompt, self._scores, alternatives) + positions
-            offsets = logprobs.prompt_offsets(self._prompt_text, prompt, self._token_bytes, self._plain_bytes) + offsets
-        return logprobs.completion_logprobs(positions, offsets, self._token_bytes, prompt[:1] if echo else ())
+        prompt, answer = self._prompt_ids, logprobs.answer_positions(choice)
+        offsets = map(self._offsets[choice.index].advance, map(self._text_bytes, choice.token_ids))
+        if not echo:
+            return logprobs.completion_logprobs([answer], offsets, self._token_bytes)
+        runs = [logprobs.prompt_positions(prompt, self._scores, alternatives), answer]
+        prompt_offsets = logprobs.prompt_offsets(self._prompt_text, prompt, self._token_bytes, self._plain_bytes)
+        return logprobs.completion_logprobs(runs, chain(prompt_offsets, offsets), self._token_bytes, prompt[:1])

@@ -3,26 +3,29 @@
 import asyncio
 import re
 import uuid
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
-import msgspec
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from samedraw.cluster.gateway.config import MAX_HEADER_BYTES, MAX_LABEL_CHARS
 from samedraw.cluster.gateway.core import Gateway
+from samedraw.cluster.gateway.errors import Code
 from samedraw.cluster.http_api.body import read_body
-from samedraw.cluster.http_api.errors import describe_error, error_response
+from samedraw.cluster.http_api.encoding import event_blocks, json_blocks
+from samedraw.cluster.http_api.errors import LargeHeadersError, describe_error, error_response
 
 Json = dict[str, Any]
 # Batches of server-sent events. The first comes once the request is admitted, so an error before it sets the status.
 Events = AsyncGenerator[list[Json], None]
 
-_SAFE_REQUEST_ID = re.compile(r"[!-~]{1,200}")
+_SAFE_REQUEST_ID = re.compile(f"[!-~]{{1,{MAX_LABEL_CHARS}}}")
 _EVENT_STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -34,7 +37,7 @@ _EVENT_STREAM_HEADERS = [
 class Call:
     request_id: str
     path_params: Mapping[str, str]
-    body: bytes
+    body: bytearray
 
 
 class RequestIdMiddleware:
@@ -65,34 +68,45 @@ class Endpoint:
         self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, request_id = Request(scope, receive), scope["request_id"]
-        try:
-            with self._gateway.screening(request_id):
-                self._gateway.authorize(request.headers.get("authorization"))
-            body = await read_body(request, self._gateway.config.max_request_bytes)
-        except ClientDisconnect:
-            return
-        except Exception as error:
-            return await error_response(error, request_id)(scope, receive, send)
-        async with asyncio.TaskGroup() as tasks:
-            work = tasks.create_task(self._respond(Call(request_id, request.path_params, body), scope, receive, send))
-            watch = tasks.create_task(_wait_for_disconnect(receive))
-            work.add_done_callback(lambda _: watch.cancel())
-            watch.add_done_callback(lambda _: work.cancel())
+        gateway, request, request_id = self._gateway, Request(scope, receive), scope["request_id"]
+        with gateway.request_memory.share() as grow_to:
+            try:
+                with gateway.screening(request_id):
+                    _check_headers(scope)
+                    gateway.authorize(request.headers.get("authorization"))
+                    body = await read_body(request, gateway.config.max_request_bytes, grow_to)
+            except ClientDisconnect:
+                return
+            except Exception as error:
+                return await error_response(error, request_id)(scope, receive, send)
+            call = Call(request_id, request.path_params, body)
+            async with asyncio.TaskGroup() as tasks:
+                work = tasks.create_task(self._respond(call, scope, receive, send))
+                watch = tasks.create_task(_wait_for_disconnect(receive))
+                work.add_done_callback(lambda _: watch.cancel())
+                watch.add_done_callback(lambda _: work.cancel())
 
     async def _respond(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             result = await self._handler(call)
             if isinstance(result, dict):
-                response = Response(msgspec.json.encode(result), media_type="application/json")
+                blocks = json_blocks(result)
+                start = list(islice(blocks, 2))
             else:
                 first = await anext(result)
         except Exception as error:
             return await error_response(error, call.request_id)(scope, receive, send)
-        if isinstance(result, dict):
-            await response(scope, receive, send)
-        else:
+        if not isinstance(result, dict):
             await _send_events(first, result, call.request_id, send)
+        elif len(start) == 1:
+            await Response(start[0], media_type="application/json")(scope, receive, send)
+        else:
+            await _send_long_json(chain(start, blocks), send)
+
+
+def _check_headers(scope: Scope) -> None:
+    if sum(len(name) + len(value) for name, value in scope["headers"]) > MAX_HEADER_BYTES:
+        raise LargeHeadersError(Code.RESOURCE_EXHAUSTED, f"the headers are larger than {MAX_HEADER_BYTES} bytes")
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:
@@ -100,27 +114,26 @@ async def _wait_for_disconnect(receive: Receive) -> None:
         pass
 
 
-async def _send_events(first: list[Json], rest: Events, request_id: str, send: Send) -> None:
-    async def send_batch(events: list[Json]) -> None:
-        if events:
-            body = b"".join(b"data: %b\n\n" % _encode_event(event) for event in events)
-            await send({"type": "http.response.body", "body": body, "more_body": True})
+async def _send_long_json(blocks: Iterable[bytes], send: Send) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
+    await _send_blocks(blocks, send)
+    await send({"type": "http.response.body"})
 
+
+async def _send_events(first: list[Json], rest: Events, request_id: str, send: Send) -> None:
     async with aclosing(rest):
         await send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_STREAM_HEADERS)})
         try:
-            await send_batch(first)
+            await _send_blocks(event_blocks(first), send)
             async for events in rest:
-                await send_batch(events)
+                await _send_blocks(event_blocks(events), send)
         except Exception as error:
-            await send_batch([describe_error(error, request_id)[1]])
+            await _send_blocks(event_blocks([describe_error(error, request_id)[1]]), send)
     await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
 
-def _encode_event(event: Json) -> bytes:
-    data = msgspec.json.encode(event)
-    if not data.isascii():
-        # Clients that read lines with Python's str.splitlines would cut an event at these.
-        for separator in "\x85\u2028\u2029":
-            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return data
+async def _send_blocks(blocks: Iterable[bytes], send: Send) -> None:
+    for index, block in enumerate(blocks):
+        await send({"type": "http.response.body", "body": block, "more_body": True})
+        if index:
+            await asyncio.sleep(0)  # `send` gives other requests a turn only when the socket is full

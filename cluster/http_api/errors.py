@@ -9,9 +9,18 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from samedraw.cluster.gateway.errors import Code, RequestError
+from samedraw.cluster.gateway.errors import Code, ContextLengthError, RequestError
 
 logger = logging.getLogger(__name__)
+
+
+class LargeBodyError(RequestError):
+    pass
+
+
+class LargeHeadersError(RequestError):
+    pass
+
 
 _STATUS_AND_CODE = {
     Code.INVALID_ARGUMENT: (400, "invalid_value"),
@@ -24,8 +33,18 @@ _STATUS_AND_CODE = {
     Code.INTERNAL: (500, "internal_error"),
     Code.UNAVAILABLE: (503, "unavailable"),
 }
+_STATUS_AND_CODE_BY_KIND = {
+    ContextLengthError: (400, "context_length_exceeded"),
+    LargeBodyError: (413, "request_too_large"),
+    LargeHeadersError: (431, "request_too_large"),
+}
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
 
 
 @contextmanager
@@ -37,13 +56,14 @@ def callers_names(names: Mapping[str, str]) -> Iterator[None]:
         if error.field is None or error.field not in names:
             raise
         name = names[error.field]
-        raise RequestError(error.code, error.message.replace(error.field, name, 1), name) from None
+        raise type(error)(error.code, error.message.replace(error.field, name, 1), name) from None
 
 
 def describe_error(error: Exception, request_id: str) -> tuple[int, dict[str, Any]]:
     """The status and the body. An error that nobody expected is logged, and its text is kept from the caller."""
     if isinstance(error, RequestError):
-        (status, code), message, param = _STATUS_AND_CODE[error.code], error.message, error.field
+        status, code = _STATUS_AND_CODE_BY_KIND.get(type(error)) or _STATUS_AND_CODE[error.code]
+        message, param = error.message, error.field
     elif isinstance(error, HTTPException):
         status, code, message, param = error.status_code, None, error.detail, None
     else:

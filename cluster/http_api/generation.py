@@ -1,13 +1,12 @@
 """Runs the prompts of one request through the gateway, and wraps their choices as a response or as events."""
 
 import asyncio
+import dataclasses
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import AsyncExitStack, aclosing
-from dataclasses import replace
 from typing import Any, ClassVar, Protocol
-
-import msgspec
 
 from samedraw.cluster.gateway.core import Gateway
 from samedraw.cluster.gateway.reply import Choice, Reply, Usage
@@ -16,7 +15,8 @@ from samedraw.cluster.http_api.endpoint import Events, Json
 from samedraw.cluster.http_api.errors import callers_names
 from samedraw.cluster.http_api.schemas import GenerationBody, StreamOptions
 
-_INLINE_ENTRIES = 1024  # a chunk with more tokens and alternatives than this is worded in a thread
+_TOKENS_PER_TURN = 256  # after a choice with more, other requests get a turn
+_USAGE_FIELDS = [field.name for field in dataclasses.fields(Usage)]
 
 
 class Writer(Protocol):
@@ -53,11 +53,11 @@ async def respond(gateway: Gateway, generation: Generation) -> Json | Events:
     with callers_names(generation.field_names):
         replies = await _generate_all(gateway, generation.requests)
     response = _Response(generation, replies, generation.whole_object)
-    choices: list[msgspec.Raw] = []
+    choices: list[Json] = []
     for position, reply in enumerate(replies):
-        choices += map(_encoded, await response.add(position, reply))
+        choices += await response.add(position, reply)
         await asyncio.sleep(0)
-    return {**response.envelope, **response.take_header(), "choices": choices, "usage": response.usage()}
+    return {**response.envelope, **response.take_header(), "choices": iter(choices), "usage": response.usage()}
 
 
 async def _generate_all(gateway: Gateway, requests: Sequence[Request]) -> list[Reply]:
@@ -69,11 +69,6 @@ async def _generate_all(gateway: Gateway, requests: Sequence[Request]) -> list[R
         return await asyncio.gather(*tasks)
     finally:
         await _stop(tasks)
-
-
-def _encoded(choice: Json) -> msgspec.Raw:
-    """Logprobs take far less memory as JSON than as objects."""
-    return msgspec.Raw(msgspec.json.encode(choice))
 
 
 async def _events(gateway: Gateway, generation: Generation) -> Events:
@@ -141,42 +136,13 @@ class _Response:
         }
         self._body = generation.body
         self._writers = [generation.writer(position, opening) for position, opening in enumerate(openings)]
-        self._usages = [Usage(prompt_tokens=len(opening.prompt_token_ids)) for opening in openings]
+        self._usages = [Counter(prompt_tokens=len(opening.prompt_token_ids)) for opening in openings]
+        self._total = sum(self._usages, Counter[str]())
         self._unannounced = {position: opening.choices for position, opening in enumerate(openings)}
         # Prompts that were given no seed have one each.
         self._header: Json = {"seed": first.seed} if all(opening.seed == first.seed for opening in openings) else {}
 
     async def add(self, position: int, chunk: Reply) -> list[Json]:
-        tokens = sum(len(choice.token_ids) for choice in chunk.choices)
-        usage = self._usages[position]
-        self._usages[position] = chunk.usage or replace(usage, completion_tokens=usage.completion_tokens + tokens)
-        alternatives = sum(len(top) for choice in chunk.choices for top in choice.top_logprobs)
-        if tokens + alternatives + len(chunk.prompt_logprobs) + len(chunk.prompt_top_logprobs) > _INLINE_ENTRIES:
-            return await asyncio.to_thread(self._write, position, chunk)
-        return self._write(position, chunk)
-
-    def take_header(self) -> Json:
-        header, self._header = self._header, {}
-        return header
-
-    def usage(self) -> Json:
-        def total(name: str) -> int:
-            return sum(getattr(usage, name) for usage in self._usages)
-
-        prompt_tokens, completion_tokens = total("prompt_tokens"), total("completion_tokens")
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": total("cached_tokens")},
-            "completion_tokens_details": {
-                "reasoning_tokens": sum(writer.reasoning_tokens for writer in self._writers),
-                "drafted_tokens": total("drafted_tokens"),
-                "accepted_tokens": total("accepted_tokens"),
-            },
-        }
-
-    def _write(self, position: int, chunk: Reply) -> list[Json]:
         writer, choices = self._writers[position], chunk.choices
         if position in self._unannounced:
             self._header |= writer.begin(chunk)
@@ -184,15 +150,48 @@ class _Response:
             choices = list({choice.index: choice for choice in self._unannounced.pop(position) + choices}.values())
         written = []
         for choice in choices:
-            if (fields := writer.choice(choice)) is None:
-                continue
-            index = position * (self._body.n or 1) + choice.index
-            fields = {"index": index, "finish_reason": choice.finish_reason, "seed": choice.seed, **fields}
-            if choice.finish_reason:
-                fields["stop_reason"] = choice.stop_reason
-            if choice.score is not None:
-                fields["score"] = choice.score
-            if self._body.return_token_ids:
-                fields["token_ids"] = choice.token_ids
-            written.append(fields)
+            if (fields := writer.choice(choice)) is not None:
+                written.append(self._wrap(position, choice, fields))
+            if len(choice.token_ids) > _TOKENS_PER_TURN:
+                await asyncio.sleep(0)
+        self._count(position, chunk)
         return written
+
+    def take_header(self) -> Json:
+        header, self._header = self._header, {}
+        return header
+
+    def usage(self) -> Json:
+        total = self._total
+        return {
+            "prompt_tokens": total["prompt_tokens"],
+            "completion_tokens": total["completion_tokens"],
+            "total_tokens": total["prompt_tokens"] + total["completion_tokens"],
+            "prompt_tokens_details": {"cached_tokens": total["cached_tokens"]},
+            "completion_tokens_details": {
+                name: total[name] for name in ("reasoning_tokens", "drafted_tokens", "accepted_tokens")
+            },
+        }
+
+    def _count(self, position: int, chunk: Reply) -> None:
+        """The total is kept up, since each event may ask for it and there may be a thousand prompts."""
+        own = self._usages[position]
+        if chunk.usage:
+            counts = {name: getattr(chunk.usage, name) for name in _USAGE_FIELDS}
+        else:
+            counts = {"completion_tokens": own["completion_tokens"] + sum(len(c.token_ids) for c in chunk.choices)}
+        counts["reasoning_tokens"] = self._writers[position].reasoning_tokens
+        for name, count in counts.items():
+            self._total[name] += count - own[name]
+            own[name] = count
+
+    def _wrap(self, position: int, choice: Choice, fields: Json) -> Json:
+        index = position * (self._body.n or 1) + choice.index
+        fields = {"index": index, "finish_reason": choice.finish_reason, "seed": choice.seed, **fields}
+        if choice.finish_reason:
+            fields["stop_reason"] = choice.stop_reason
+        if choice.score is not None:
+            fields["score"] = choice.score
+        if self._body.return_token_ids:
+            fields["token_ids"] = iter(choice.token_ids)
+        return fields

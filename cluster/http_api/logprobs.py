@@ -1,7 +1,11 @@
-"""Logprobs in the three shapes that clients know: chat's, completions', and vLLM's for a prompt."""
+"""Logprobs in the three shapes that clients know: chat's, completions', and vLLM's for a prompt.
+
+The long arrays are iterators, which `encoding` reads as it writes them.
+"""
 
 import codecs
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, repeat
 
 from samedraw.cluster.gateway.reply import Choice, Reply
@@ -9,37 +13,50 @@ from samedraw.cluster.http_api.endpoint import Json
 from samedraw.workers.protocol import Alternatives
 
 TokenBytes = Callable[[int], bytes]
-Position = tuple[int, float, Alternatives]
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-def answer_positions(choice: Choice) -> list[Position]:
-    return list(_positions(choice.token_ids, choice.logprobs, choice.top_logprobs))
+@dataclass(frozen=True, slots=True)
+class Positions:
+    """Tokens that were scored. Iterating gives each with its logprob and its alternatives."""
+
+    tokens: Sequence[int]
+    logprobs: Sequence[float]
+    tops: Sequence[Alternatives]  # empty if none were asked for
+    alternatives: int | None = None  # how many of them to give; None: all
+
+    def __iter__(self) -> Iterator[tuple[int, float, Alternatives]]:
+        for token, logprob, top in zip(self.tokens, self.logprobs, self.tops or repeat([]), strict=False):
+            others = [(other, max(value, _LOWEST_LOGPROB)) for other, value in top[: self.alternatives]]
+            yield token, max(logprob, _LOWEST_LOGPROB), others
 
 
-def prompt_positions(prompt: Sequence[int], chunk: Reply, alternatives: int) -> list[Position]:
+def answer_positions(choice: Choice) -> Positions:
+    return Positions(choice.token_ids, choice.logprobs, choice.top_logprobs)
+
+
+def prompt_positions(prompt: Sequence[int], chunk: Reply, alternatives: int) -> Positions:
     """For all but the first token, which nothing predicts."""
-    tops = [top[:alternatives] for top in chunk.prompt_top_logprobs]
-    return list(_positions(prompt[1:], chunk.prompt_logprobs, tops))
+    return Positions(prompt[1:], chunk.prompt_logprobs, chunk.prompt_top_logprobs, alternatives)
 
 
-def chat_logprobs(positions: Sequence[Position], token_bytes: TokenBytes) -> Json:
+def chat_logprobs(positions: Positions, token_bytes: TokenBytes) -> Json:
     def entry(token: int, logprob: float) -> Json:
         piece = token_bytes(token)
         return {"token": piece.decode(errors="backslashreplace"), "logprob": logprob, "bytes": tuple(piece)}
 
-    content = [
+    content = (
         {**entry(token, logprob), "top_logprobs": [entry(*other) for other in top]} for token, logprob, top in positions
-    ]
+    )
     return {"content": content, "refusal": None}
 
 
 def completion_logprobs(
-    positions: Sequence[Position], offsets: list[int], token_bytes: TokenBytes, unscored: Sequence[int] = ()
+    runs: Sequence[Positions], offsets: Iterable[int], token_bytes: TokenBytes, unscored: Sequence[int] = ()
 ) -> Json:
-    """`unscored` tokens come before the positions."""
+    """`unscored` tokens come before the runs."""
 
     def name(token: int) -> str:
         piece = token_bytes(token)
@@ -56,14 +73,14 @@ def completion_logprobs(
 
     blanks = [None] * len(unscored)
     return {
-        "tokens": [name(token) for token in chain(unscored, (token for token, _, _ in positions))],
-        "token_logprobs": [*blanks, *(logprob for _, logprob, _ in positions)],
-        "top_logprobs": [*blanks, *(top_by_name(*position) for position in positions)],
-        "text_offset": offsets,
+        "tokens": map(name, chain(unscored, *(run.tokens for run in runs))),
+        "token_logprobs": chain(blanks, (max(logprob, _LOWEST_LOGPROB) for run in runs for logprob in run.logprobs)),
+        "top_logprobs": chain(blanks, (top_by_name(*position) for run in runs for position in run)),
+        "text_offset": iter(offsets),
     }
 
 
-def prompt_logprobs(positions: Sequence[Position], token_bytes: TokenBytes) -> list[Json | None]:
+def prompt_logprobs(positions: Positions, token_bytes: TokenBytes) -> Iterator[Json | None]:
     def by_id(token: int, logprob: float, top: Alternatives) -> Json:
         ranks = {other: rank for rank, (other, _) in enumerate(top, 1)}
         return {
@@ -75,7 +92,7 @@ def prompt_logprobs(positions: Sequence[Position], token_bytes: TokenBytes) -> l
             for other, value in [(token, logprob), *top]
         }
 
-    return [None, *(by_id(*position) for position in positions)]
+    return chain([None], (by_id(*position) for position in positions))
 
 
 class TextOffsets:
@@ -91,19 +108,15 @@ class TextOffsets:
         return offset
 
 
-def prompt_offsets(text: str, token_ids: Sequence[int], token_bytes: TokenBytes, plain_bytes: TokenBytes) -> list[int]:
+def prompt_offsets(
+    text: str, token_ids: Sequence[int], token_bytes: TokenBytes, plain_bytes: TokenBytes
+) -> Iterator[int]:
     """Where each token starts in `text`, which lacks any BOS or first space that the tokenizer added."""
-    decoder, offsets, position = _Utf8Decoder("replace"), [], 0
+    decoder, position = _Utf8Decoder("replace"), 0
     for token in token_ids:
-        offsets.append(min(position, len(text)))
+        yield min(position, len(text))
         piece = decoder.decode(token_bytes(token))
         if text.startswith(piece, position):
             position += len(piece)
         elif plain_bytes(token):
             position += len(piece.removeprefix(" "))
-    return offsets
-
-
-def _positions(tokens: Sequence[int], logprobs: Sequence[float], tops: Sequence[Alternatives]) -> Iterator[Position]:
-    for token, logprob, top in zip(tokens, logprobs, tops or repeat([]), strict=False):
-        yield token, max(logprob, _LOWEST_LOGPROB), [(other, max(value, _LOWEST_LOGPROB)) for other, value in top]

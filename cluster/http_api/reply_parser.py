@@ -48,7 +48,7 @@ class ReplyParser:
         self._steps = self._reply(reasoning, tool_format if tools else None)
 
     def feed(self, text: str, *, last: bool) -> ReplyPiece:
-        self._scanner.text += text
+        self._scanner.extend(text)
         self._scanner.closed = last
         next(self._steps, None)
         piece, self._piece = self._piece, ReplyPiece()

@@ -22,6 +22,11 @@ class Scanner:
         self.position = 0
         self.closed = False  # no more text will come, so nothing suspends
 
+    def extend(self, more: str) -> None:
+        text, self.text = self.text, ""
+        text += more  # with no other reference to it, Python grows a string in place
+        self.text = text
+
     def peek(self) -> Scan[str]:
         """The next character, or "" at the end."""
         while self.position == len(self.text) and not self.closed:
@@ -49,14 +54,17 @@ class Scanner:
 
     def copy_until(self, marker: str, emit: Emit) -> Scan[bool]:
         """Emit all that precedes `marker` and the white space before it, and say whether it came."""
-        while (found := self.text.find(marker, self.position)) < 0:
+        searched = self.position  # the white space that is held back is not searched again
+        while (found := self.text.find(marker, searched)) < 0:
             if self.closed:
                 self._copy_to(len(self.text), emit)
                 return False
             begun = next(size for size in reversed(range(len(marker))) if self.text.endswith(marker[:size]))
-            self._copy_to(self._before_spaces(len(self.text) - begun), emit)
+            if words := self.text[searched : len(self.text) - begun].rstrip():
+                self._copy_to(searched + len(words), emit)
+            searched = max(searched, len(self.text) - begun)
             yield
-        self._copy_to(self._before_spaces(found), emit)
+        self._copy_to(self.position + len(self.text[self.position : found].rstrip()), emit)
         return True
 
     def json_string(self) -> Scan[str | None]:
@@ -103,9 +111,6 @@ class Scanner:
         if self.position == len(self.text):
             before_waiting()
         return (yield from self.peek())
-
-    def _before_spaces(self, end: int) -> int:
-        return self.position + len(self.text[self.position : end].rstrip())
 
     def _copy_to(self, end: int, emit: Emit) -> None:
         if end > self.position:

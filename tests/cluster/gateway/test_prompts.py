@@ -87,6 +87,8 @@ async def test_a_template_that_fails_refuses_the_request(make_gateway, template,
 async def test_a_template_file_saved_on_windows_reads_like_a_clean_one(make_gateway, tmp_path):
     (tmp_path / "chat.jinja").write_bytes(b"\xef\xbb\xbfa\r\n{{ messages[0].content }}\r\n")
     assert await rendered(make_gateway(chat_template=str(tmp_path / "chat.jinja")), HELLO) == "a\nhello"
+    clean = make_gateway(chat_template="a\n{{ messages[0].content }}\n")
+    assert make_gateway(chat_template=str(tmp_path / "chat.jinja")).info() == clean.info()
 
 
 @pytest.mark.parametrize("template", ["missing.jinja", "{% if %}", "{{ messages | random }}"])

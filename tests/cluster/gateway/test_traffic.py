@@ -2,6 +2,7 @@ import asyncio
 import logging
 import threading
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -100,6 +101,25 @@ async def test_many_streams_merge_for_a_short_while_and_lose_nothing(gateway, ba
     assert all(3 < len(chunks) < 50 for chunks in streams)
     backend.step_seconds = 0
     assert Reply.join(streams[5]).choices == (await gateway.generate(ask(seed=5, max_tokens=60))).choices
+
+
+async def test_many_streams_take_turns_so_that_the_event_loop_keeps_turning(gateway, backend, monkeypatch):
+    monkeypatch.setattr(traffic.Ticket, "merge_seconds", lambda self: 0)
+    backend.paused = True
+    streams = [await opened(gateway, ask()) for _ in range(64)]
+
+    async def most_chunks_in_a_turn():
+        reads, counts = [asyncio.ensure_future(anext(stream)) for stream in streams], [0]
+        backend.step()
+        while counts[-1] < len(reads):
+            await asyncio.sleep(0)
+            counts.append(sum(read.done() for read in reads))
+        return max(after - before for before, after in pairwise(counts))
+
+    assert await most_chunks_in_a_turn() == 64  # first tokens
+    assert await most_chunks_in_a_turn() <= 8
+    for stream in streams:
+        await stream.aclose()
 
 
 async def test_huge_prompts_being_tokenised_hold_up_no_other_request(gateway, monkeypatch):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2
 
 from samedraw.cluster.gateway.errors import RequestError
 from samedraw.cluster.gateway.request import SamplingOptions
@@ -152,12 +152,8 @@ async def test_messages_past_4_mib_pass_both_ways_up_to_the_limit(make_gateway, 
     port = (await listen(make_gateway(max_request_bytes=6 << 20))).port
     async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", [("grpc.max_receive_message_length", -1)]) as channel:
         stub = InferenceStub(channel)
-        assert (await status_of(stub.Generate(pb.GenerateRequest(prompt="x" * (5 << 20)))))[
-            0
-        ] == Status.INVALID_ARGUMENT
-        assert (await status_of(stub.Generate(pb.GenerateRequest(prompt="x" * (7 << 20)))))[
-            0
-        ] == Status.RESOURCE_EXHAUSTED
+        for size, code in [(5 << 20, Status.INVALID_ARGUMENT), (7 << 20, Status.RESOURCE_EXHAUSTED)]:
+            assert await stub.Generate(pb.GenerateRequest(prompt="x" * size)).code() == code
         assert len((await stub.Detokenize(pb.DetokenizeRequest(token_ids=[3] * 350_000))).text) > 4 << 20
 
 
@@ -171,9 +167,35 @@ async def test_a_client_that_pings_through_a_silent_call_is_not_cut_off(
     options = [("grpc.keepalive_time_ms", 50), ("grpc.http2.max_pings_without_data", 0)]
     async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", options) as channel:
         code = asyncio.ensure_future(InferenceStub(channel).Generate(hello()).code())
-        await asyncio.wait([code], timeout=2 if tolerant else 60)
+        await asyncio.wait([code], timeout=1 if tolerant else 60)
         backend.paused = False
         assert (await code == Status.OK) == tolerant
+
+
+async def test_the_work_of_a_client_that_vanishes_is_cancelled(gateway, listen, backend, monkeypatch):
+    for name, value in server._OPTIONS.items():
+        if name.endswith("_ms"):
+            monkeypatch.setitem(server._OPTIONS, name, value // 30)
+    port, backend.paused, writers = (await listen(gateway)).port, True, []
+
+    async def copy(reader, writer):
+        writers.append(writer)
+        while (data := await reader.read(1 << 16)) and not backend.submitted:
+            writer.write(data)
+
+    async def relay_until_submitted(reader, writer):
+        from_server, to_server = await asyncio.open_connection("127.0.0.1", port)
+        await asyncio.gather(copy(reader, to_server), copy(from_server, writer))
+
+    async with (
+        await asyncio.start_server(relay_until_submitted, "127.0.0.1", 0) as relay,
+        grpc.aio.insecure_channel(f"127.0.0.1:{relay.sockets[0].getsockname()[1]}") as channel,
+    ):
+        call = InferenceStub(channel).Generate(hello())
+        await asyncio.wait_for(until(lambda: backend.cancelled), 30)  # gRPC's own limit is a minute
+        call.cancel()
+        for writer in writers:
+            writer.close()
 
 
 async def test_health_follows_readiness_and_liveness_follows_health(channel, gateway, backend):
@@ -194,11 +216,14 @@ async def test_health_follows_readiness_and_liveness_follows_health(channel, gat
     assert (await status_of(health.Check(health_pb2.HealthCheckRequest(service="other"))))[0] == Status.NOT_FOUND
 
 
-async def test_reflection_lists_and_describes_the_service(channel):
+@pytest.mark.parametrize("version", ["v1", "v1alpha"])
+async def test_reflection_lists_and_describes_the_service(channel, version):
     questions = [{"list_services": ""}, {"file_containing_symbol": "samedraw.v1.Inference"}]
-    call = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo(
-        reflection_pb2.ServerReflectionRequest(**question) for question in questions
-    )
+    call = channel.stream_stream(
+        f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo",
+        reflection_pb2.ServerReflectionRequest.SerializeToString,
+        reflection_pb2.ServerReflectionResponse.FromString,
+    )(reflection_pb2.ServerReflectionRequest(**question) for question in questions)
     listing, description = [response async for response in call]
     assert {"samedraw.v1.Inference", "grpc.health.v1.Health"} <= {
         s.name for s in listing.list_services_response.service
@@ -231,7 +256,7 @@ async def test_under_a_context_without_abort_the_status_is_set_and_the_call_rais
 
     context = ServeContext()
     with pytest.raises(RequestError):
-        await anext(InferenceServicer(gateway).GenerateStream(hello(n=0), context))
+        await anext(InferenceServicer(gateway).GenerateStream(hello(n=0).SerializeToString(), context))
     assert context.code == Status.INVALID_ARGUMENT and context.details.startswith("n must")
 
 

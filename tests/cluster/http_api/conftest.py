@@ -13,8 +13,8 @@ from tokenizers import Tokenizer
 
 from samedraw.cluster.gateway.config import GatewayConfig
 from samedraw.cluster.gateway.core import Gateway
-from samedraw.cluster.http_api.app import create_app
 from samedraw.cluster.http_api.config import HttpConfig
+from samedraw.cluster.http_api.server import uvicorn_config
 from tests.cluster.fake_backend import FakeBackend
 from tests.cluster.http_api.samples import MODEL
 from tests.tiny_models import END_OF_TURN, EOS, save_tokenizer
@@ -30,6 +30,7 @@ class Server:
     port: int
     client: openai.AsyncOpenAI
     http: openai.DefaultAsyncHttpxClient
+    uvicorn: uvicorn.Server
 
     def encode(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False).ids
@@ -70,7 +71,7 @@ async def serving(folder, http, backend_options, settings):
     letters = tokenizer.encode("abcdefgh ,.é", add_special_tokens=False).ids
     backend = FakeBackend(tokenizer.get_vocab_size(), eos_token_id=EOS, alphabet=letters, **backend_options)
     gateway = Gateway(GatewayConfig(str(folder), served_model_name=MODEL, **settings), backend)
-    config = uvicorn.Config(create_app(gateway, http), lifespan="off", log_config=None, access_log=False, ws="none")
+    config = uvicorn_config(gateway, http)
     config.load()
     server = uvicorn.Server(config)
     server.lifespan = config.lifespan_class(config)
@@ -82,7 +83,7 @@ async def serving(folder, http, backend_options, settings):
     try:
         async with openai.DefaultAsyncHttpxClient(base_url=url, trust_env=False, verify=False) as session:
             client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0, http_client=session)
-            yield Server(gateway, backend, tokenizer, port, client, session)
+            yield Server(gateway, backend, tokenizer, port, client, session, server)
     finally:
         server.servers[0].close()
         await gateway.drain(0)

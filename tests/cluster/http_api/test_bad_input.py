@@ -4,8 +4,7 @@ import threading
 
 import pytest
 
-from samedraw.cluster.http_api import body as body_module
-from samedraw.cluster.http_api.body import MAX_COMPOUND_VALUES, MAX_VALUES
+from samedraw.cluster.http_api.body import MAX_COMPOUND_VALUES, MAX_VALUES, BodyParser
 from tests.cluster.http_api.samples import CHAT, CITY, COMPLETION, HELLO, NOW, QWEN, STRICT_WEATHER, WEATHER
 
 COMPLETIONS, CHATS = "/v1/completions", "/v1/chat/completions"
@@ -79,8 +78,8 @@ async def test_a_malformed_body_is_a_400_that_says_why(serve):
         (rb'{"model": "\ud800"}', "surrogate"),
         (b'{"temperature": NaN}', "finite"),
         (b'{"temperature": 1e999}', "finite"),
-        (b'{"seed": ' + b"9" * 5000 + b"}", "out of range"),
-        (f'{chat}, "temperature": {"9" * 400}}}', "temperature"),
+        (b'{"seed": ' + b"9" * 5000 + b"}", "digits"),
+        (f'{chat}, "temperature": {"9" * 100}}}', "temperature"),
         (b'{"prompt": [' + b",".join([b"12" * 2000] * 100) + b"]}", "digits"),
         (b"[" * 100_000, "nested"),
         (f'{chat}, "chat_template_kwargs": {nested(500)}}}', "nested"),
@@ -155,5 +154,5 @@ async def test_punctuation_inside_a_string_does_not_count_as_values(server):
 
 @pytest.mark.parametrize(("padding", "on_the_loop"), [(0, True), (100_000, False)])
 async def test_only_a_small_body_is_parsed_on_the_event_loop(padding, on_the_loop):
-    thread = await body_module.parse_body(b"{}" + b" " * padding, lambda _: threading.current_thread())
+    thread = await BodyParser().parse(bytearray(b"{}" + b" " * padding), lambda _: threading.current_thread())
     assert (thread is threading.current_thread()) == on_the_loop

@@ -44,6 +44,36 @@ async def test_replies_and_chunks_have_the_published_shape(serve):
     assert (chunks[0].date, type(chunks[0].seed)) == (reply.date, int)
 
 
+@pytest.mark.parametrize("helper", ["create", "parse", "stream"])
+@pytest.mark.parametrize("keep", [lambda message: message, lambda message: message.model_dump()], ids=["as is", "dump"])
+async def test_a_tool_loop_can_send_back_the_message_that_it_got(serve, helper, keep):
+    class Weather(pydantic.BaseModel):
+        city: str
+
+    server = await serve(chat_template=QWEN)
+    server.will_say(f"<think>Rain?</think>{OSLO}")
+    completions = server.client.chat.completions
+    fields = {"model": MODEL, "tools": [openai.pydantic_function_tool(Weather, name="weather")]}
+    if helper == "stream":
+        async with completions.stream(**fields, messages=HELLO, stream_options={"include_usage": True}) as stream:
+            reply = await stream.get_final_completion()
+    else:
+        reply = await getattr(completions, helper)(**fields, messages=HELLO)
+    message = reply.choices[0].message
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Dry"}
+    await completions.create(**fields, messages=[*HELLO, keep(message), result])
+    assert '"arguments": {"city": "Oslo"}' in server.last_prompt and "[tool]Dry" in server.last_prompt
+    assert reply.usage.completion_tokens_details.reasoning_tokens > 0
+
+
+async def test_a_conversation_that_is_too_long_has_the_code_that_applications_look_for(server):
+    for size, fields in [(3000, {}), (100_000, {}), (2000, {"max_completion_tokens": 100})]:
+        with pytest.raises(openai.BadRequestError) as caught:
+            messages = [{"role": "user", "content": "x" * size}]
+            await server.client.chat.completions.create(model=MODEL, messages=messages, **fields)
+        assert caught.value.code == "context_length_exceeded"
+
+
 async def test_messages_reach_the_template(serve):
     server = await serve(chat_template=QWEN)
     call = {"id": "1", "type": "function", "function": {"name": "now", "arguments": '{"a": 1}'}}
