@@ -10,9 +10,16 @@ from samedraw.workers.config import EngineConfig, StartupError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
-_WEIGHT_FILES = ["model*.safetensors"]
+QUANTISATION_FILE = "hf_quant_config.json"  # NVIDIA's FP8 checkpoints say so here, and not in config.json
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+# No more than transformers fetches: offline, the hub's client refuses a cache that lacks any file asked for.
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", QUANTISATION_FILE),
+    *_TOKENIZER_FILES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+]
+_WEIGHT_FILES = ["model.safetensors.index.json", "model*.safetensors"]
 
 
 def locate(model: str, revision: str | None = None, weights: bool = True) -> Path:
@@ -40,12 +47,21 @@ def with_named_target(config: EngineConfig) -> EngineConfig:
 
 
 def download(model: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
-    except Exception as error:  # the hub client raises its own errors, OSError, ValueError and its HTTP library's
-        raise StartupError(f"{model!r} is neither a folder nor a model on the hub: {first_line(error)}") from error
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns="model*/*"))
+    except errors.GatedRepoError as error:
+        raise StartupError(f"{model} is gated: ask for access on its hub page, and set $HF_TOKEN") from error
+    except errors.RevisionNotFoundError as error:
+        raise StartupError(f"{model} has no revision {revision!r}") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise StartupError(f"{model!r} is neither a folder nor a model on the hub that $HF_TOKEN may read") from error
+    except errors.LocalEntryNotFoundError as error:
+        reason = first_line(error)
+        raise StartupError(f"{model!r} is neither a folder nor a model on the hub or in its cache: {reason}") from error
+    except Exception as error:  # a full disk, or one of its HTTP library's errors
+        raise StartupError(f"cannot download {model}: {first_line(error)}") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -63,12 +79,14 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def load_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     if not has_tokenizer(folder):
         raise StartupError(f"{folder} has no tokenizer: it needs one of {', '.join(_TOKENIZER_FILES)}")
+    # AutoTokenizer rebuilds the rules from a class that it picks by the model's type and path, and so loses some.
+    kind: Any = PreTrainedTokenizerFast if (folder / "tokenizer.json").is_file() else AutoTokenizer
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return kind.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises a bare Exception for a damaged file
         raise StartupError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from error
 

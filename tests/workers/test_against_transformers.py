@@ -11,6 +11,7 @@ MODELS = {
     "llama-3 rope": ("llama", {}),
     "llama tied, with biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True}),
     "mistral window": ("mistral", {}),
+    "ministral": ("ministral", GEMMA),
     "qwen2 partly sliding": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
     "qwen2 tied": ("qwen2", {"tie_word_embeddings": True}),
     "qwen3 yarn": ("qwen3", {"rope_parameters": YARN}),

@@ -40,4 +40,6 @@ def read_rope(config: Any, layer_type: str, head_size: int) -> Rope:
     if kind not in _SCALED_KINDS:
         raise StartupError(f"RoPE scaling {kind!r} is not supported: use one of {', '.join(_SCALED_KINDS)}")
     frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type if by_layer_type else None)
+    if kind == "yarn" and parameters.get("attention_factor") is None:
+        amplitude *= parameters.get("attn_factor", 1.0)  # vLLM's setting, which transformers ignores
     return Rope(tuple(frequencies.tolist()), amplitude)

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from samedraw.workers.checkpoint import has_tokenizer, load_tokenizer, locate, read_json
+from samedraw.workers.checkpoint import QUANTISATION_FILE, has_tokenizer, load_tokenizer, locate, read_json
+from samedraw.workers.config import StartupError
 from samedraw.workers.models.architecture import Architecture
 from samedraw.workers.models.families import parse_architecture
-from samedraw.workers.models.weights import DummyWeights, SafetensorsWeights, WeightSource
+from samedraw.workers.models.weights import QUANTISED, DummyWeights, SafetensorsWeights, WeightSource
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, slots=True)
 class ModelSource:
     name: str
-    revision: str | None
     dummy: bool
     folder: Path
     settings: dict[str, Any]
@@ -31,14 +31,15 @@ class ModelSource:
         folder = locate(name, revision, weights=False)
         settings = read_json(folder / "config.json")
         architecture = parse_architecture(settings)
+        if (folder / QUANTISATION_FILE).exists():
+            raise StartupError(f"{name} has a {QUANTISATION_FILE}, and {QUANTISED}")
         tokenizer = None if dummy and not has_tokenizer(folder) else load_tokenizer(folder)
         tokens = architecture.table_rows if tokenizer is None else max(tokenizer.get_vocab().values()) + 1
-        return cls(
-            name, revision, dummy, folder, settings, architecture, tokenizer, min(tokens, architecture.table_rows)
-        )
+        return cls(name, dummy, folder, settings, architecture, tokenizer, min(tokens, architecture.table_rows))
 
     def weights(self, device: torch.device) -> WeightSource:
-        return DummyWeights(device) if self.dummy else SafetensorsWeights(locate(self.name, self.revision))
+        # A folder in the hub's cache is named by its commit, so these are this config's weights even if a branch moves.
+        return DummyWeights(device) if self.dummy else SafetensorsWeights(locate(self.name, self.folder.name))
 
     @property
     def stored_dtype(self) -> str | None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from samedraw.workers.checkpoint import first_line, read_json
 from samedraw.workers.config import StartupError
 
+QUANTISED = "quantised checkpoints are not supported: use one with 16-bit or 32-bit weights"
 _HASH_CHUNK = 4 << 20
 
 
@@ -50,6 +51,8 @@ class SafetensorsWeights:
         # A mapping for each tensor: one for the whole file would keep every page read so far resident.
         with safe_open(self._file_of[name], "pt") as opened:
             stored = opened.get_slice(name)
+            if len(shape) > 1 and stored.get_dtype() not in ("BF16", "F16", "F32"):
+                raise StartupError(f"the tensor {name} is {stored.get_dtype()}, and {QUANTISED}")
             check_shape(name, tuple(stored.get_shape()), shape)
             return stored[lines.start : lines.stop]
 

@@ -1,4 +1,4 @@
-"""Llama, SmolLM2 and Mistral."""
+"""Llama, SmolLM2, Mistral and Ministral."""
 
 from typing import Any
 

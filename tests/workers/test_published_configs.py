@@ -1,0 +1,120 @@
+"""The settings of published models, in the forms that their config.json files have."""
+
+import math
+
+import pytest
+
+from samedraw.workers.config import StartupError
+from samedraw.workers.models.families import parse_architecture
+
+
+def settings(family, layers, width, mlp_width, heads, kv_heads, **more):
+    names = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"
+    return {"model_type": family, **dict(zip(names, (layers, width, mlp_width, heads, kv_heads), strict=True)), **more}
+
+
+LLAMA_2_7B = settings(
+    "llama", 32, 4096, 11008, 32, 32, vocab_size=32000, max_position_embeddings=4096, rope_scaling=None
+)
+LLAMA_3_1_70B = settings("llama", 80, 8192, 28672, 64, 8, vocab_size=128256, max_position_embeddings=131072) | {
+    "rope_theta": 500000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+MISTRAL_NEMO = settings("mistral", 40, 5120, 14336, 32, 8, head_dim=128, vocab_size=131072, sliding_window=None) | {
+    "max_position_embeddings": 131072,
+    "rope_theta": 1000000.0,
+}
+YARN = {"factor": 4.0, "original_max_position_embeddings": 32768}
+QWEN_2_5_7B_STRETCHED = settings("qwen2", 28, 3584, 18944, 28, 4, vocab_size=152064, max_position_embeddings=32768) | {
+    "rope_theta": 1000000.0,
+    "rope_scaling": YARN | {"type": "yarn"},
+    "sliding_window": 131072,
+    "use_sliding_window": False,
+    "max_window_layers": 28,
+}
+R1_QWEN3_8B = settings("qwen3", 36, 4096, 12288, 32, 8, vocab_size=151936, max_position_embeddings=131072) | {
+    "rope_theta": 1000000,
+    "rope_scaling": YARN | {"rope_type": "yarn", "attn_factor": 0.8782488562869419},
+}
+GEMMA_3_27B = {
+    "model_type": "gemma3",
+    "text_config": settings("gemma3_text", 62, 5376, 21504, 32, 16, head_dim=128, query_pre_attn_scalar=168)
+    | {"rope_scaling": {"factor": 8.0, "rope_type": "linear"}, "sliding_window": 1024},
+}
+GEMMA_4_31B = {
+    "model_type": "gemma4",
+    "audio_config": None,
+    "text_config": settings("gemma4_text", 60, 5376, 21504, 32, 16, head_dim=256, vocab_size=262144)
+    | {
+        "attention_k_eq_v": True,
+        "global_head_dim": 512,
+        "num_global_key_value_heads": 4,
+        "hidden_size_per_layer_input": 0,
+        "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 10,
+        "max_position_embeddings": 262144,
+        "num_experts": None,
+        "rope_parameters": {
+            "full_attention": {"partial_rotary_factor": 0.25, "rope_theta": 1000000.0, "rope_type": "proportional"},
+            "sliding_attention": {"rope_theta": 10000.0, "rope_type": "default"},
+        },
+        "sliding_window": 1024,
+        "use_bidirectional_attention": "vision",
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "billions", "context", "windows"),
+    [
+        (LLAMA_2_7B, 6.7, 4096, {0}),
+        (LLAMA_3_1_70B, 70.6, 131072, {0}),
+        (MISTRAL_NEMO, 12.2, 131072, {0}),
+        (QWEN_2_5_7B_STRETCHED, 7.6, 131072, {0}),
+        (R1_QWEN3_8B, 8.2, 131072, {0}),
+        (GEMMA_3_27B, 27.0, 131072, {0, 1024}),
+        (GEMMA_4_31B, 30.7, 262144, {0, 1024}),
+    ],
+)
+def test_a_supported_model_has_its_published_size_and_context(config, billions, context, windows):
+    architecture = parse_architecture(config)
+    assert architecture.parameters / 1e9 == pytest.approx(billions, rel=0.01)
+    assert (architecture.max_positions, {layer.window for layer in architecture.layers}) == (context, windows)
+
+
+def test_gemma_3_stretches_its_global_layers_alone():
+    local, *_, stretched = parse_architecture(GEMMA_3_27B).layers[:6]
+    assert local.rope.frequencies[1] == pytest.approx(1e4 ** (-1 / 64))
+    assert stretched.rope.frequencies[1] == pytest.approx(1e6 ** (-1 / 64) / 8)
+
+
+def test_an_attn_factor_can_cancel_yarns_amplitude():
+    amplitudes = [parse_architecture(each).layers[0].rope.amplitude for each in (QWEN_2_5_7B_STRETCHED, R1_QWEN3_8B)]
+    assert amplitudes == pytest.approx([1 + math.log(4) / 10, 1])
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"model_type": "glm4_moe_lite", "n_routed_experts": 64}, "'glm4_moe_lite'.* a mixture-of-experts model"),
+        ({"model_type": "qwen3_5", "text_config": {"linear_num_key_heads": 16}}, "'qwen3_5'.* a hybrid model"),
+        (
+            {"model_type": "qwen3_5_moe", "text_config": {"linear_num_key_heads": 16, "num_experts": 256}},
+            "a hybrid mixture-of-experts model",
+        ),
+        ({"model_type": "phi3"}, "'phi3' is not supported: use one of llama"),
+        (R1_QWEN3_8B | {"quantization_config": {"quant_method": "fp8"}}, "quantised"),
+        (
+            GEMMA_4_31B | {"text_config": GEMMA_4_31B["text_config"] | {"enable_moe_block": True}},
+            "mixture-of-experts layers",
+        ),
+    ],
+)
+def test_other_models_are_refused_with_the_reason(config, cause):
+    with pytest.raises(StartupError, match=cause):
+        parse_architecture(config)
