@@ -67,6 +67,8 @@ class Rendezvous:
     rank: int
     host: str
     port: int
-    timeout_seconds: float = 300.0
+    timeout_seconds: float = 300.0  # to meet
+    # For a collective. Ranks download, load and compile at their own pace, and once they serve, the gateway watches.
+    lag_seconds: float = 1800.0
     backend: Literal["auto", "gloo", "nccl"] = "auto"
     store_path: str | None = None  # a new file: ranks on one machine meet there instead, with no name lookup

@@ -9,6 +9,7 @@ from samedraw.kernels.layer_types import PAGE_TOKENS
 from samedraw.workers.config import EngineConfig, StartupError
 
 _GIB = 1 << 30
+_CGROUP = Path("/sys/fs/cgroup")
 _CUDA_CONTEXT_BYTES = 600 << 20  # taken before the first reading can be made
 _GRAPH_BYTES = 512 << 20  # the graphs' own, beside their tensors
 _CPU_KV_BYTES = 4 * _GIB  # by default, unless one sequence needs more
@@ -66,7 +67,8 @@ class MemoryBudget:
             torch.cuda.empty_cache()
             return torch.cuda.mem_get_info(self._device)[0]
         available = psutil.virtual_memory().available
-        container = Path("/sys/fs/cgroup/memory.max")
-        if container.exists() and (limit := container.read_text().strip()).isdigit():
-            return min(available, int(limit) - psutil.Process().memory_info().rss)
+        if (_CGROUP / "memory.max").exists() and (limit := (_CGROUP / "memory.max").read_text().strip()).isdigit():
+            # Of all the container's processes. Its cached files can be dropped, so they count as free.
+            usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+            return min(available, int(limit) - int(usage["anon"]) - int(usage["shmem"]))
         return available

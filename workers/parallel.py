@@ -10,11 +10,13 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
+from samedraw.workers.checkpoint import first_line
 from samedraw.workers.config import Rendezvous, StartupError
 
 _ALIGNMENT = 16
 _IDLE = timedelta(days=3650)  # a follower waits for its next plan however long the replica is idle
 _MEETING = timedelta(seconds=5)
+_FIRST_GATHER = timedelta(seconds=120)
 _FIRST_MESSAGE_BYTES = 4096  # most plans fit, and then take one broadcast
 _all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)  # renamed in torch 2.13
 
@@ -76,12 +78,12 @@ class Shard:
         parts = self.stack(torch.nn.functional.pad(part, (0, missing)) if missing else part)
         return torch.cat([padded[:, : len(share)] for padded, share in zip(parts, shares, strict=True)], dim=1)
 
-    def least(self, value: int) -> int:
-        if self.control is None:
-            return value
-        least = torch.tensor([value])
-        distributed.all_reduce(least, distributed.ReduceOp.MIN, group=self.control)
-        return int(least)
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's `value`, however long the slowest takes."""
+        values = [value] * self.size
+        if self.control is not None:
+            distributed.all_gather_object(values, value, group=self.control)
+        return values
 
     def meet(self) -> None:
         """Raises on rank 0 unless every rank calls it soon."""
@@ -120,11 +122,26 @@ def join(size: int, rendezvous: Rendezvous | None, device: torch.device) -> Shar
             raise StartupError(f"a tensor-parallel size of {size} needs a rendezvous for its ranks")
         return Shard()
     backend = rendezvous.backend if rendezvous.backend != "auto" else "gloo" if device.type == "cpu" else "nccl"
-    timeout = timedelta(seconds=rendezvous.timeout_seconds)
-    distributed.init_process_group(
-        backend, store=_open_store(size, rendezvous, timeout), rank=rendezvous.rank, world_size=size, timeout=timeout
-    )
-    return Shard(rendezvous.rank, size, distributed.group.WORLD, distributed.new_group(backend="gloo", timeout=_IDLE))
+    timeout, lag = timedelta(seconds=rendezvous.timeout_seconds), timedelta(seconds=rendezvous.lag_seconds)
+    store = _open_store(size, rendezvous, timeout)
+    store.set_timeout(timeout)  # torch does this only to a store that it made
+    distributed.init_process_group(backend, store=store, rank=rendezvous.rank, world_size=size, timeout=lag)
+    shard = Shard(rendezvous.rank, size, distributed.group.WORLD, distributed.new_group(backend="gloo", timeout=_IDLE))
+    if problem := _gather_problem(shard, device):
+        advice = "; NCCL_DEBUG=INFO shows why, and NCCL_P2P_DISABLE=1 often helps" if backend == "nccl" else ""
+        raise StartupError(f"the ranks cannot exchange data over {backend}: {problem}{advice}")
+    return shard
+
+
+def _gather_problem(shard: Shard, device: torch.device) -> str | None:
+    """NCCL connects at its first collective. On a badly set up machine that hangs, or delivers nothing."""
+    sent = torch.tensor([shard.rank + 1], device=device if shard.capturable else "cpu")
+    received = sent.new_zeros(shard.size)
+    try:
+        _all_gather(received, sent, group=shard.tensors, async_op=True).wait(_FIRST_GATHER)
+    except RuntimeError as error:
+        return first_line(error)
+    return None if received.tolist() == list(range(1, shard.size + 1)) else "what arrived is not what was sent"
 
 
 def _open_store(size: int, rendezvous: Rendezvous, timeout: timedelta) -> Any:

@@ -72,9 +72,8 @@ def _start(config: EngineConfig, rendezvous: Rendezvous | None, hint_source: Hin
         parameters * (dtype.itemsize if device.type == "cuda" or model.stored_dtype == "float32" else 2)
     )
 
-    weights = model.weights(device)
-    shard = join(config.tensor_parallel_size, rendezvous, device)
-    loader = Loader(weights, device, dtype, shard, max_model_len + drafter.traits.extra_positions)
+    shard = join(config.tensor_parallel_size, rendezvous, device)  # before downloads set the ranks far apart
+    loader = Loader(model.weights(device), device, dtype, shard, max_model_len + drafter.traits.extra_positions)
     runner = _load(config, model, drafter, loader, limits)
     pages = _allocate_kv(runner, budget, shard)
     if device.type == "cuda" and shard.capturable and not config.enforce_eager:
@@ -85,7 +84,7 @@ def _start(config: EngineConfig, rendezvous: Rendezvous | None, hint_source: Hin
         lengths = AdaptiveLengths(*measure_costs(runner), drafter.traits.serial)
     exact = config.verifier == "rejection"
     info = EngineInfo(
-        fingerprint=fingerprint(config, model, loader, max_model_len) if shard.rank == 0 else "",
+        fingerprint=fingerprint(config, model, loader, max_model_len),
         vocab_size=model.vocab_size,
         max_model_len=max_model_len,
         max_num_seqs=limits.sequences,
@@ -163,9 +162,8 @@ def _allocate_kv(runner: Runner, budget: MemoryBudget, shard: Shard) -> int:
     state, limits = runner.context.state, runner.context.limits
     working_bytes = _warm_up(runner) if state.device.type == "cuda" else 0
     page_bytes = sum(attention.page_bytes for attention in runner.attentions)
-    pages = shard.least(
-        budget.kv_pages(page_bytes, -(-state.max_positions // PAGE_TOKENS), limits.sequences, working_bytes)
-    )
+    sequence_pages = -(-state.max_positions // PAGE_TOKENS)
+    pages = min(shard.exchange(budget.kv_pages(page_bytes, sequence_pages, limits.sequences, working_bytes)))
     for attention in runner.attentions:
         attention.allocate(1 + pages)
     return pages

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -70,6 +71,24 @@ def test_a_missing_or_cut_file(copy, file):
     assert_refused(file.split(".")[0], copy)
 
 
+def test_a_checkpoint_that_is_quantised_though_its_config_does_not_say_so(copy):
+    tensors, name = load_file(copy / "model.safetensors"), "model.layers.1.mlp.up_proj.weight"
+    save_file(tensors | {name: tensors[name].to(torch.float8_e4m3fn)}, copy / "model.safetensors")
+    assert_refused("up_proj.weight is F8_E4M3, and quantised", copy)
+    (copy / "hf_quant_config.json").write_text("{}")
+    assert_refused("hf_quant_config.json, and quantised", copy)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the limit is on the host's memory")
+def test_a_containers_limit_counts_all_its_processes_but_not_its_cached_files(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("samedraw.workers.memory._CGROUP", tmp_path)
+    (tmp_path / "memory.max").write_text(f"{9 << 30}\n")
+    (tmp_path / "memory.stat").write_text(f"anon {1 << 30}\nfile {8 << 30}\nshmem {1 << 30}\n")
+    assert small_engine(tiny_model).info.kv_cache_tokens == 4096
+    (tmp_path / "memory.stat").write_text(f"anon {8 << 30}\nfile {1 << 30}\nshmem {1 << 30}\n")
+    assert_refused("too little memory", tiny_model)
+
+
 def test_a_drafter_of_the_same_width_with_other_tokens(tiny_model, copy):
     save_tokenizer(copy, [*MERGES[:-1], ("z", "z")])
     assert_refused("another tokenizer than the model: id 268 differs", tiny_model, drafter=str(copy))
@@ -118,7 +137,7 @@ def test_a_speculators_checkpoint_names_its_target(tiny_model, tmp_path):
     assert with_named_target(EngineConfig(tiny_model)) == EngineConfig(tiny_model)
 
 
-def test_the_fingerprint_follows_what_can_move_a_bit_and_nothing_else(tiny_model, good_drafter, copy):
+def test_the_fingerprint_follows_what_can_move_a_bit_and_nothing_else(tiny_model, good_drafter, copy, monkeypatch):
     def fingerprint(model, **settings):
         return small_engine(model, enforce_eager=True, **settings).info.fingerprint
 
@@ -128,12 +147,14 @@ def test_the_fingerprint_follows_what_can_move_a_bit_and_nothing_else(tiny_model
     tensors["model.norm.weight"][3] *= 2
     save_file(tensors, copy / "model.safetensors")
     others = [fingerprint(copy), fingerprint(tiny_model, dtype="float32"), fingerprint(tiny_model, max_model_len=99)]
-    assert len({usual, *others}) == 4
+    cos = np.cos
+    monkeypatch.setattr(np, "cos", lambda angles: cos(angles) * (1 - 2.0**-23 * (angles == 1000)))
+    assert len({usual, *others, fingerprint(tiny_model)}) == 5
 
 
 def test_a_config_saved_with_a_byte_order_mark_and_crlf_reads_the_same(tiny_model, copy):
-    text = (copy / "generation_config.json").read_text()
-    (copy / "generation_config.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    for file in (copy / "config.json", copy / "generation_config.json"):
+        file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert run(small_engine(copy), [request()]) == run(small_engine(tiny_model), [request()])
 
 
