@@ -1,6 +1,5 @@
 """The kernels as torch custom ops, which `torch.compile` takes whole."""
 
-import importlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samedraw.kernels.backends import sampling_kernels
 from samedraw.kernels.sampling_types import Draws, SamplingKernels
 
 # An op's schema has no unions or records, so `Draws` travels as three lists. A number counts where its tensor is None.
@@ -34,11 +34,10 @@ def _unflatten(tensors: list[Tensor | None], integers: list[int], reals: list[fl
 
 @contextmanager
 def _kernels_for(values: Tensor) -> Iterator[SamplingKernels]:
-    """Imported on first use, so that a CPU needs no Triton and a GPU needs no C extension."""
     if not values.is_cuda and not values.is_cpu:
         raise ValueError(f"samedraw.sampling runs on the CPU and on CUDA devices, not on {values.device}")
     with torch.cuda.device(values.device) if values.is_cuda else nullcontext():
-        yield importlib.import_module(f"samedraw.kernels.{'gpu' if values.is_cuda else 'cpu'}.sampling")
+        yield sampling_kernels(values.device)
 
 
 @torch.library.custom_op("samedraw::sample", mutates_args=())
