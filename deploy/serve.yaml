@@ -32,11 +32,29 @@ controller_options:
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       # With one event loop, a reader that stalls holds the stream back, and fills no queue between threads.
       RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
-      # Once it has spliced a request's body, HAProxy 2.8 does not see the caller hang up, and the work runs on.
-      # Serve has no setting for that, so the line rides on one that comes later in the same section.
-      RAY_SERVE_HAPROXY_BALANCE_ALGORITHM: "leastconn\n    no option splice-request"
+      # This value ends HAProxy's `defaults` section, so it can carry lines that Serve has no setting for.
+      RAY_SERVE_HAPROXY_BALANCE_ALGORITHM: |
+        leastconn
+        # Once it has spliced a request's body, HAProxy 2.8 does not see the caller hang up, and the work runs on.
+        no option splice-request
+        # Serve makes these 500, which gRPC reads as UNKNOWN. They must read as UNAVAILABLE, for clients to try again.
+        http-error status 502 default-errorfiles
+        http-error status 503 default-errorfiles
+        http-error status 504 default-errorfiles
+        # HAProxy answers gRPC's pings itself, so it must find a node or a caller that vanished without a word.
+        option tcpka
+        clitcpka-idle 30s
+        clitcpka-intvl 5s
+        clitcpka-cnt 4
+        srvtcpka-idle 20s
+        srvtcpka-intvl 5s
+        srvtcpka-cnt 4
+      # The longest silence: a wait for a gateway when there is none, or for an HTTP answer that is not streamed.
+      RAY_SERVE_HAPROXY_TIMEOUT_SERVER_S: "3600"
       # The default is 100 calls on a gRPC channel, which is less than a batch.
       RAY_SERVE_HAPROXY_H2_FE_MAX_CONCURRENT_STREAMS: "4096"
+      # In HAProxy 2.8, a call that nobody reads blocks all that share its connection to the replica.
+      RAY_SERVE_HAPROXY_H2_BE_MAX_CONCURRENT_STREAMS: "1"
       # Scaling reloads HAProxy, and by default cuts off the answers that are still open 120 s later.
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
       # A replica that stops is out of rotation in 2 s, so it need not linger for 30.

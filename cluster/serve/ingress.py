@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncGenerator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 import ray
@@ -14,10 +14,10 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest
 from ray import serve
 from starlette.types import ASGIApp
 
-from samedraw.cluster.gateway.errors import Code, RequestError
+from samedraw.cluster.gateway.errors import RequestError
 from samedraw.cluster.grpc_api.health import HealthServicer
 from samedraw.cluster.grpc_api.server import inference_handlers
-from samedraw.cluster.grpc_api.servicer import InferenceServicer, fail
+from samedraw.cluster.grpc_api.servicer import InferenceServicer
 from samedraw.cluster.http_api.app import create_app
 from samedraw.cluster.logs import configure_logging
 from samedraw.cluster.serve.http import behind_serve
@@ -26,11 +26,10 @@ from samedraw.cluster.serve.plan import read_args
 from samedraw.cluster.service import open_service
 from samedraw.workers.config import StartupError
 
-T = TypeVar("T")
-
 
 def add_servicers(placeholder: Any, server: grpc.aio.Server) -> None:
     """Tell Serve of the gRPC methods. Health's `Watch` is left out: it never ends, so it would hold up every drain."""
+    logging.getLogger("ray.serve").addFilter(_is_not_a_refusal)  # this runs in Serve's proxies too
     check = grpc.unary_unary_rpc_method_handler(placeholder.Check, HealthCheckRequest.FromString)
     server.add_generic_rpc_handlers([inference_handlers(placeholder)])
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("grpc.health.v1.Health", {"Check": check})])
@@ -78,37 +77,29 @@ class Ingress:
         if self._out_of_rotation:
             raise RuntimeError("this gateway's workers are down")
 
-    async def Generate(self, request: Any, grpc_context: Any) -> Message:
-        return await self._inference.Generate(await self._within_limit(request, grpc_context), grpc_context)
+    async def Generate(self, request: bytes, grpc_context: Any) -> Message:
+        return await self._inference.Generate(request, grpc_context)
 
-    async def GenerateStream(self, request: Any, grpc_context: Any) -> AsyncGenerator[Message, None]:
-        messages = self._inference.GenerateStream(await self._within_limit(request, grpc_context), grpc_context)
+    async def GenerateStream(self, request: bytes, grpc_context: Any) -> AsyncGenerator[Message, None]:
+        messages = self._inference.GenerateStream(request, grpc_context)
         async with contextlib.aclosing(messages):
             async for message in messages:
                 yield message
 
-    async def Audit(self, request: Any, grpc_context: Any) -> Message:
-        return await self._inference.Audit(await self._within_limit(request, grpc_context), grpc_context)
+    async def Audit(self, request: bytes, grpc_context: Any) -> Message:
+        return await self._inference.Audit(request, grpc_context)
 
-    async def Tokenize(self, request: Any, grpc_context: Any) -> Message:
-        return await self._inference.Tokenize(await self._within_limit(request, grpc_context), grpc_context)
+    async def Tokenize(self, request: bytes, grpc_context: Any) -> Message:
+        return await self._inference.Tokenize(request, grpc_context)
 
-    async def Detokenize(self, request: Any, grpc_context: Any) -> Message:
-        return await self._inference.Detokenize(await self._within_limit(request, grpc_context), grpc_context)
+    async def Detokenize(self, request: bytes, grpc_context: Any) -> Message:
+        return await self._inference.Detokenize(request, grpc_context)
 
-    async def GetModelInfo(self, request: Any, grpc_context: Any) -> Message:
+    async def GetModelInfo(self, request: bytes, grpc_context: Any) -> Message:
         return await self._inference.GetModelInfo(request, grpc_context)
 
     async def Check(self, request: HealthCheckRequest, grpc_context: Any) -> Message:
         return await self._health.Check(request, grpc_context)
-
-    async def _within_limit(self, request: T, context: Any) -> T:
-        """Serve has one limit for all applications, and for replies too."""
-        limit = self._settings.gateway.max_request_bytes
-        if isinstance(request, Message) and request.ByteSize() > limit:
-            message = f"the request has {request.ByteSize()} bytes, and the limit is {limit}"
-            await fail(context, RequestError(Code.RESOURCE_EXHAUSTED, message))
-        return request
 
 
 def _is_not_a_refusal(record: logging.LogRecord) -> bool:

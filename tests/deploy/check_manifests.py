@@ -15,7 +15,7 @@ from samedraw.cluster.serve.plan import plan_group, read_args
 from samedraw.cluster.settings import parse_settings
 from tests.cluster.servers import wait_until
 from tests.deploy.api_server import api_server
-from tests.deploy.serve_config import DEPLOY, read_serve_config
+from tests.deploy.serve_config import DEPLOY, read_serve_config, serve_variables
 
 OVERLAYS = sorted(folder.name for folder in (DEPLOY / "kubernetes/overlays").iterdir())
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
@@ -196,10 +196,9 @@ def test_the_rayservice_keeps_in_step_with_the_image_and_the_serve_config_that_i
     assert f"ARG RAY_VERSION={service['rayClusterConfig']['rayVersion']}\n" in DOCKERFILE
     embedded = read_serve_config(service["serveConfigV2"])
     shipped = read_serve_config((DEPLOY / "serve.yaml").read_text())
-    variables = [config.pop("controller_options")["runtime_env"]["env_vars"] for config in (embedded, shipped)]
-    assert variables[0].items() >= variables[1].items()
+    assert serve_variables(embedded).items() >= serve_variables(shipped).items()
     for config in (embedded, shipped):
-        del config["applications"][0]["args"]
+        del config["applications"][0]["args"], config["controller_options"]
     assert embedded == shipped
     (group,) = service["rayClusterConfig"]["workerGroupSpecs"]
     scaling = embedded["applications"][0]["deployments"][0]["autoscaling_config"]

@@ -13,3 +13,9 @@ def read_serve_config(text):
     understood = ServeDeploySchema.model_validate(written).model_dump(exclude_unset=True)
     assert understood == written
     return written
+
+
+def serve_variables(config):
+    """Each as its lines, less the comments."""
+    variables = config["controller_options"]["runtime_env"]["env_vars"]
+    return {name: [line for line in text.splitlines() if line[0] != "#"] for name, text in variables.items()}

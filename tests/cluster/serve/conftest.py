@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import tempfile
+import time
 
 import httpx2
 import psutil
@@ -18,22 +19,24 @@ from tests.deploy.serve_config import DEPLOY, read_serve_config
 
 KEY = "a-test-key"
 HTTP_PORT, GRPC_PORT, AGENT_PORT = 8000, 9000, 52365
+FALLBACK_PORT = 9500  # of the gRPC proxy that HAProxy turns to when no replica passes its checks
 REPLICA_PORTS = 30000, 30001  # where HAProxy asks the first two replicas for their health
 ARGS = {
     "served-model-name": "tiny",
-    "tensor-parallel-size": 2,
     "cpu-threads": 1,
     "draft-tokens": 2,
     "kv-cache-tokens": 20000,
     "max-num-seqs": 16,
     "max-queued-sequences": 112,
     "max-request-bytes": 6 << 20,
+    "stalled-reader-timeout": 4,
     "stall-timeout": 300,  # the tests freeze workers, to hold answers open
     "recovery-timeout": 600,
     "shutdown-timeout": 120,
 }
 _QUICK_SCALING = {"max_replicas": 2, "upscale_delay_s": 0, "metrics_interval_s": 0.5, "look_back_period_s": 1}
-_RAY_START = "ray start --head --block --num-cpus=4 --include-dashboard=false --object-store-memory=100000000"
+_RAY_START = """ray start --head --block --num-cpus=2 --object-store-memory=100000000
+    --include-dashboard=false --include-log-monitor=false --no-monitor"""
 
 
 class Instance:
@@ -41,11 +44,13 @@ class Instance:
         self._namespace = namespace
         self._log = namespace.folder / "log"
         self.address = f"unix:{namespace.socket_for(GRPC_PORT)}"
+        self.fallback_address = f"unix:{namespace.socket_for(FALLBACK_PORT)}"
         namespace.environment |= {
             "SAMEDRAW_API_KEY": KEY,
             "RAY_AUTH_MODE": "token",
             "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(ARGS["shutdown-timeout"]),
             "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
             "RAY_worker_niceness": "0",  # or a busy machine starves them
         }
         config = read_serve_config((DEPLOY / "serve.yaml").read_text())
@@ -63,7 +68,9 @@ class Instance:
 
     @property
     def log(self):
-        return self._log.read_text()
+        """The output of the commands, and of Serve's actors."""
+        actors = self._namespace.folder.glob("ray/session_latest/logs/worker-*.err")
+        return "".join(file.read_text(errors="replace") for file in (self._log, *actors))
 
     @property
     def workers(self):
@@ -105,14 +112,19 @@ class Instance:
             assert all(process.poll() is None for process in self._processes), self.log
             return condition()
 
-        wait_until(met, seconds=600)
+        wait_long(met)
+
+
+def wait_long(condition):
+    """For processes to start. Asking often would take the cores that they need."""
+    wait_until(lambda: condition() or time.sleep(0.25), seconds=600)
 
 
 @pytest.fixture(scope="module")
 def instance(tiny_model):
     if not can_isolate():
         pytest.skip("needs a network namespace (unshare and nsenter), since Serve listens on every interface")
-    ports = HTTP_PORT, GRPC_PORT, AGENT_PORT, *REPLICA_PORTS
+    ports = HTTP_PORT, GRPC_PORT, AGENT_PORT, FALLBACK_PORT, *REPLICA_PORTS
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, Namespace(folder, ports) as namespace:
         instance = Instance(namespace, tiny_model)
         try:

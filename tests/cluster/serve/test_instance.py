@@ -19,7 +19,7 @@ from samedraw.workers.config import EngineConfig
 from samedraw.workers.engine import Engine
 from tests.cluster.engine_backend import EngineBackend
 from tests.cluster.gateway.harness import HELLO, ask
-from tests.cluster.serve.conftest import AGENT_PORT, ARGS, KEY, REPLICA_PORTS
+from tests.cluster.serve.conftest import AGENT_PORT, ARGS, KEY, REPLICA_PORTS, wait_long
 from tests.cluster.servers import is_gone, wait_until
 
 pytestmark = pytest.mark.timeout(900)  # the first test starts a dozen processes
@@ -110,6 +110,14 @@ def test_http_refusals_keep_their_statuses_and_probes_need_no_key(instance, http
     assert instance.status("/api/healthz", AGENT_PORT) == 200  # what the RayService's pods are probed at
 
 
+def test_calls_that_found_no_replica_get_the_same_answers_through_the_fallback_proxy(instance, client):
+    with Client(instance.fallback_address, api_key=KEY) as waiting:
+        assert tokens(waiting.generate("hello", **SHORT)) == tokens(client.generate("hello", **SHORT))
+        assert waiting.info() == client.info()
+        assert code_of(waiting.generate, "hello", model="another-private-word") == "NOT_FOUND"
+    assert "another-private-word" not in instance.log
+
+
 @pytest.mark.parametrize("way", ["grpc stream", "grpc deadline", "http stream", "http timeout"])
 def test_a_caller_that_leaves_stops_its_work(instance, client, http, way):
     aborted = total(instance, "request_success_total", finished_reason="abort")
@@ -137,15 +145,26 @@ def test_a_caller_that_leaves_stops_its_work(instance, client, http, way):
     wait_until(lambda: total(instance, "open_requests") == total(instance, "num_requests_running") == 0)
 
 
+def test_a_reader_that_stalls_is_dropped_and_holds_up_no_other_call(instance):
+    sampling = pb.Sampling(n=8, logprobs=20, max_tokens=300, ignore_eos=True)
+    with grpc.insecure_channel(instance.address, [("grpc.http2.bdp_probe", 0)]) as channel:  # so it buffers little
+        stub = InferenceStub(channel)
+        stalled = stub.GenerateStream(pb.GenerateRequest(prompt="hello", sampling=sampling), metadata=METADATA)
+        next(stalled)
+        wait_long(lambda: total(instance, "open_requests") == 0)
+        assert stub.GetModelInfo(pb.GetModelInfoRequest(), metadata=METADATA, timeout=60).model == "tiny"
+        with pytest.raises(grpc.RpcError, match="was not read for") as caught:
+            list(stalled)
+    assert caught.value.code() is grpc.StatusCode.UNAVAILABLE
+
+
 def test_a_killed_worker_is_rebuilt_in_its_replicas_group_and_changes_no_answer(instance, client):
     expected, gateways = tokens(client.generate("hello", **SHORT)), instance.metric("open_requests").keys()
     with frozen(instance.workers):
         chunks = client.stream("hello", **SHORT)
         first = next(chunks)
-        instance.workers[-1].kill()
-        wait_until(
-            lambda: instance.status("/-/healthz", REPLICA_PORTS[0]) == 503
-        )  # so HAProxy sends nothing more to it
+        instance.workers[0].kill()
+        wait_until(lambda: instance.status("/-/healthz", REPLICA_PORTS[0]) == 503)  # so HAProxy leaves it out
     assert tokens(Reply.join([first, *chunks])) == expected
     wait_until(lambda: instance.status("/-/healthz", REPLICA_PORTS[0]) == 200)
     assert instance.metric("open_requests").keys() == gateways
@@ -158,9 +177,9 @@ def test_a_flood_fills_the_gateways_own_queue_and_brings_a_second_replica_to_the
             next(open_streams.enter_context(contextlib.closing(client.stream("hello", **LONG))))
         assert code_of(client.generate, "hello") == "RESOURCE_EXHAUSTED"
         assert http.post("/v1/completions", json={"prompt": "hello"}).status_code == 429
-        wait_until(lambda: len(instance.metric("open_requests")) == 2, seconds=600)
+        wait_long(lambda: len(instance.metric("open_requests")) == 2)
         wait_until(lambda: answer_or_none(lambda: client.generate("hello", **SHORT).text) == expected)
-    assert len(instance.workers) == 4  # on four cores: the workers reserved nothing beside their replicas' groups
+    assert len(instance.workers) == 2  # on two cores: the workers reserved nothing beside their replicas' groups
     wait_until(lambda: total(instance, "open_requests") == 0)
 
 

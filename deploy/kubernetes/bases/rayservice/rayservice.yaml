@@ -31,8 +31,22 @@ spec:
         env_vars:
           RAY_SERVE_ENABLE_HA_PROXY: "1"
           RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
-          RAY_SERVE_HAPROXY_BALANCE_ALGORITHM: "leastconn\n    no option splice-request"
+          RAY_SERVE_HAPROXY_BALANCE_ALGORITHM: |
+            leastconn
+            no option splice-request
+            http-error status 502 default-errorfiles
+            http-error status 503 default-errorfiles
+            http-error status 504 default-errorfiles
+            option tcpka
+            clitcpka-idle 30s
+            clitcpka-intvl 5s
+            clitcpka-cnt 4
+            srvtcpka-idle 20s
+            srvtcpka-intvl 5s
+            srvtcpka-cnt 4
+          RAY_SERVE_HAPROXY_TIMEOUT_SERVER_S: "3600"
           RAY_SERVE_HAPROXY_H2_FE_MAX_CONCURRENT_STREAMS: "4096"
+          RAY_SERVE_HAPROXY_H2_BE_MAX_CONCURRENT_STREAMS: "1"
           RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
           RAY_SERVE_HAPROXY_HEALTH_CHECK_INTER: 1s
           RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "3"
@@ -47,6 +61,7 @@ spec:
       mode: token  # KubeRay makes one for each cluster; this Ray does not start without
     enableInTreeAutoscaling: true
     autoscalerOptions:
+      version: v2  # Ray picks it anyway; named, KubeRay replaces a failed pod, as v2 needs, and does not restart it
       securityContext:
         allowPrivilegeEscalation: false
         capabilities: {drop: [ALL]}
