@@ -4,8 +4,6 @@
 #   docker build -f deploy/Dockerfile --target cpu -t samedraw:cpu .
 
 ARG PYTHON_VERSION=3.12
-# Part of the fingerprint: an image with another torch, and so another Triton, may give other answers.
-ARG TORCH_VERSION=2.13.0
 # The RayService's rayVersion must be the same.
 ARG RAY_VERSION=2.61.0
 
@@ -31,17 +29,18 @@ WORKDIR /home/samedraw
 EXPOSE 8000 50051
 ENTRYPOINT ["tini", "--", "samedraw", "serve", "--host", "0.0.0.0"]
 
+# In each image torch is the release that its kernels are tested with. It is part of the fingerprint.
 FROM base AS cpu
-ARG TORCH_VERSION
+ARG TORCH_VERSION=2.13.0
 ARG RAY_VERSION
 RUN pip install --no-cache-dir --index-url https://download.pytorch.org/whl/cpu "torch==${TORCH_VERSION}"
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
     pip install --no-cache-dir /wheel/*.whl "ray[serve]==${RAY_VERSION}"
 USER 10001:10001
 
-# torch's wheels bring CUDA and NCCL, and the container runtime mounts the driver.
+# torch's wheels bring CUDA, NCCL and Triton, and the container runtime mounts the driver.
 FROM base AS cuda
-ARG TORCH_VERSION
+ARG TORCH_VERSION=2.11.0
 ARG RAY_VERSION
 # Triton compiles its launchers in C when it runs.
 # hadolint ignore=DL3008

@@ -15,13 +15,13 @@ spec:
             matchLabels:
               app.kubernetes.io/part-of: samedraw
               ray.io/is-ray-node: "yes"
-    - from:  # the operator, in this namespace or in kuberay-system, deploys the application through the dashboard
+    - from:  # the operator, in this namespace or in one of its usual two, deploys through the dashboard
         - podSelector:
             matchLabels:
               app.kubernetes.io/component: kuberay-operator
         - namespaceSelector:
-            matchLabels:
-              kubernetes.io/metadata.name: kuberay-system
+            matchExpressions:
+              - {key: kubernetes.io/metadata.name, operator: In, values: [ray-system, kuberay-system]}
           podSelector:
             matchLabels:
               app.kubernetes.io/component: kuberay-operator
