@@ -7,7 +7,6 @@ import socket
 import time
 
 from samedraw.cluster.runtime.private_ray import PrivateRay
-from samedraw.workers.checkpoint import first_line
 from samedraw.workers.config import StartupError
 
 
@@ -51,7 +50,8 @@ class RayConnection:
             # Any other job's workers import from its working directory, which may be a downloaded checkpoint.
             ray.init(address, logging_level=logging.ERROR, job_config=ray.job_config.JobConfig(_client_job=True))
         except Exception as error:  # Ray raises ConnectionError, RuntimeError, ValueError and errors of its own
-            raise StartupError(f"cannot join the Ray cluster at {address}: {first_line(error)}") from error
+            reason = " ".join(str(error).split())  # a mismatch of versions takes several lines
+            raise StartupError(f"cannot join the Ray cluster at {address}: {reason}") from error
 
 
 def _wait_until_listening(address: str, seconds: float) -> None:

@@ -84,11 +84,22 @@ def build_stand_in(config, rendezvous):
     """Loads in a worker. The model's name says how."""
     rank = rendezvous.rank if rendezvous else 0
     print(f"\rloading rank {rank} in {os.getpid()} with {config.cpu_threads} threads", end="", file=sys.stderr)
+    print(f" on GPUs [{os.environ.get('CUDA_VISIBLE_DEVICES')}]", end="", file=sys.stderr)
     if config.model == "refused" and rank == config.tensor_parallel_size - 1:
         raise StartupError("the drafter has another tokenizer")
     if config.model == "too-large":
         os.kill(os.getpid(), signal.SIGKILL)
     return StandInEngine(step_seconds=0.002)
+
+
+def build_with_broken_drafter(rank, config, rendezvous):
+    """A real engine, whose drafter raises on this rank alone."""
+    from tests.workers.harness import Engine, make_drafter_raise
+
+    engine = Engine(config, rendezvous)
+    if rendezvous.rank == rank:
+        make_drafter_raise(engine)
+    return engine
 
 
 class LocalReplica:

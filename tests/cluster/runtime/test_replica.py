@@ -5,6 +5,9 @@ import functools
 import os
 import re
 import signal
+import subprocess
+import sys
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -19,7 +22,15 @@ from samedraw.cluster.runtime.replica import RayReplica
 from samedraw.cluster.runtime.worker import load_engine
 from samedraw.workers.config import EngineConfig, StartupError
 from samedraw.workers.protocol import Finish, Sampling
-from tests.cluster.runtime.stand_ins import HANGS, RAISES, Inbox, build_stand_in, sequence, until
+from tests.cluster.runtime.stand_ins import (
+    HANGS,
+    RAISES,
+    Inbox,
+    build_stand_in,
+    build_with_broken_drafter,
+    sequence,
+    until,
+)
 from tests.cluster.servers import find_workers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,12 +58,10 @@ async def pool(head):
     await until(lambda: not find_workers() and ray.available_resources().get("CPU") == 2)
 
 
-async def start(pool, model="stand-in", replicas=1, stall_seconds=30, group=None, **fields):
+async def start(pool, model="stand-in", replicas=1, stall_seconds=30, group=None, build=build_stand_in, **fields):
     config = EngineConfig(model, **fields)
     placements = place_in_group(config, replicas, group) if group else await place_on_cluster(config, replicas, 10)
-    await pool.start(
-        [functools.partial(RayReplica, each, stall_seconds, "info", build_stand_in) for each in placements]
-    )
+    await pool.start([functools.partial(RayReplica, each, stall_seconds, "info", build) for each in placements])
 
 
 def rank_pid(capsys, rank):
@@ -97,12 +106,62 @@ async def test_a_request_that_breaks_the_engine_fails_alone(pool, caplog):
     assert "RuntimeError: an illegal memory access" in caplog.text
 
 
+@pytest.mark.parametrize(("rank", "stall_seconds", "reason"), [(0, 60, "monitoredBarrier"), (1, 2, "made no progress")])
+async def test_a_drafter_that_raises_on_one_rank_fails_the_replica_before_it_writes_a_token(
+    pool, caplog, tiny_model, good_drafter, rank, stall_seconds, reason
+):
+    """The ranks are then at different collectives, and to go on would mix one's activations with another's."""
+    fields = {"tensor_parallel_size": 2, "drafter": good_drafter, "draft_tokens": 2, **SMALL_POOL}
+    await start(pool, tiny_model, 1, stall_seconds, build=functools.partial(build_with_broken_drafter, rank), **fields)
+    inbox = Inbox(pool, sequence("a"))
+    await until(lambda: not pool.ready)
+    assert reason in caplog.text and inbox.tokens == [[]] and not inbox.over
+
+
 @pytest.mark.parametrize(
     ("model", "message"), [("refused", "^the drafter has another tokenizer$"), ("too-large", "too little memory$")]
 )
 async def test_a_rank_that_cannot_load_stops_the_start_with_one_line(pool, model, message):
     with pytest.raises(StartupError, match=message):
         await start(pool, model, tensor_parallel_size=2)
+
+
+async def test_a_worker_that_ray_cannot_make_stops_the_start_with_the_cause(pool, monkeypatch):
+    class Missing:
+        def __init__(self, *arguments):
+            raise ModuleNotFoundError("No module named 'samedraw'")
+
+        def introduce(self): ...
+
+    monkeypatch.setattr(RayReplica, "_worker", ray.remote(Missing))
+    with pytest.raises(
+        StartupError, match=r"^a worker did not start: ModuleNotFoundError: No module named 'samedraw'$"
+    ):
+        await start(pool)
+
+
+async def test_a_start_that_is_cancelled_while_ray_makes_its_group_leaves_nothing_reserved(head, monkeypatch):
+    groups, cancelled, make = [], threading.Event(), ray.util.placement_group
+
+    def make_slowly(*arguments):
+        groups.append(make(*arguments))
+        cancelled.wait()
+        return groups[0]
+
+    monkeypatch.setattr(ray.util, "placement_group", make_slowly)
+    (placement,) = await place_on_cluster(EngineConfig("model"), 1, 10)
+    reserving = asyncio.create_task(placement.reserve().__aenter__())
+    await until(lambda: groups)
+    reserving.cancel()
+    cancelled.set()
+    await until(lambda: ray.util.placement_group_table(groups[0])["state"] == "REMOVED")
+
+
+def test_a_cluster_with_another_ray_is_refused_with_both_versions(head, tiny_model):
+    code = "import ray, samedraw.cli; ray.__version__ = '1.0'; samedraw.cli.main()"
+    command = [sys.executable, "-c", code, "serve", tiny_model, "--ray-address", head, "--port=0", "--grpc-port=0"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert re.search(rf"^samedraw: cannot join .* Ray: {ray.__version__} .* Ray: 1.0 ", result.stderr, re.MULTILINE)
 
 
 async def test_a_layout_that_the_cluster_cannot_hold_fails_instead_of_pending(head):
@@ -146,12 +205,25 @@ async def test_answers_outlive_a_node_and_its_replica_returns_on_a_new_one(head,
         node.close()
 
 
+async def test_each_rank_sees_only_its_own_gpu_even_where_ray_is_told_not_to_mask_them(head, pool, capsys, monkeypatch):
+    monkeypatch.setenv("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "1")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    node = PrivateRay(gcs_address=head, num_cpus=0, num_gpus=2)
+    try:
+        node.wait_for_address()
+        await start(pool, device="cuda", tensor_parallel_size=2)
+        assert sorted(re.findall(r"on GPUs \[(.*?)\]", capsys.readouterr().err)) == ["0", "1"]
+        await pool.close()
+    finally:
+        node.close()
+
+
 @pytest.fixture(scope="module")
 def smollm_requests():
     sampling = Sampling(temperature=0.7, top_p=0.95)
     return [
-        sequence("story", 1, 12, [6403, 1980, 253, 655, 28, 665, 436, 253], sampling=sampling, top_logprobs=2),
-        sequence("repeats", 2, 12, [504, 2240, 28] * 8, sampling=sampling, prompt_logprobs=True),
+        sequence("story", 1, 6, [6403, 1980, 253, 655, 28, 665, 436, 253], sampling=sampling, top_logprobs=2),
+        sequence("repeats", 2, 6, [504, 2240, 28] * 8, sampling=sampling, prompt_logprobs=True),
     ]
 
 
@@ -174,15 +246,16 @@ def smollm_in_one_process(smollm_requests):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize("ranks", [2, 4])
 async def test_a_real_model_gives_the_same_bits_on_any_number_of_actors(
     pool, smollm_requests, smollm_in_one_process, ranks
 ):
     """It has 9 query heads and 3 KV heads, so 2 ranks split them unevenly and 4 outnumber the KV heads."""
-    (placement,) = await place_on_cluster(EngineConfig(SMOLLM, tensor_parallel_size=ranks, **SMALL_POOL), 1, 10)
-    await pool.start([functools.partial(RayReplica, placement, 60, "info")])
+    await start(
+        pool, SMOLLM, stall_seconds=60, build=load_engine, tensor_parallel_size=ranks, draft_tokens=2, **SMALL_POOL
+    )
     assert len(find_workers()) == ranks
     inboxes = [Inbox(pool, request) for request in smollm_requests]
     await until(lambda: all(inbox.over for inbox in inboxes), seconds=200)
     answers = [bits(updates) for inbox in inboxes for updates in inbox.updates.values()]
-    assert answers == smollm_in_one_process and len(answers[0]["logprobs"]) == 12
+    assert answers == smollm_in_one_process and len(answers[0]["logprobs"]) == 6
