@@ -1,11 +1,15 @@
-"""Stream one seeded answer without a drafter and with one, and show that only the speed differs."""
+"""Stream one seeded answer without a drafter and with one, and show that only the speed differs.
+
+`make demo` runs this. It starts its servers through private modules: the other examples are the ones to copy.
+"""
 
 import argparse
 import sys
 
-from samedraw import Client
+from samedraw import Client, RequestError
 from samedraw.cli.display import Shown, show_stream, summarize
 from samedraw.cli.own_server import own_server
+from samedraw.workers.config import StartupError
 
 PROMPT = "Write a Python function that tests whether a number is prime, and explain how it works."
 
@@ -41,7 +45,10 @@ def main() -> None:
     arguments = parser.parse_args()
 
     print(f"Prompt: {arguments.prompt}\nOn a terminal, accepted draft tokens show in green.")
-    plain, drafted = answer(arguments, "none"), answer(arguments, arguments.drafter)
+    try:
+        plain, drafted = answer(arguments, "none"), answer(arguments, arguments.drafter)
+    except (RequestError, StartupError) as error:
+        sys.exit(f"samedraw: {error}")
     first, second = plain.reply.choices[0], drafted.reply.choices[0]
     if (first.token_ids, first.logprobs) != (second.token_ids, second.logprobs):
         sys.exit("\nThe answers differ. That is a bug: please report it.")
