@@ -55,7 +55,11 @@ def _read_lines() -> Iterator[str]:
     if interactive := sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # gives input() editing and history
-    with contextlib.suppress(EOFError):
+    try:
         while True:
             if line := input("> " if interactive else "").removeprefix("\ufeff").strip():
                 yield line
+    except EOFError:
+        return
+    except UnicodeDecodeError as error:
+        raise inputs.InputError(f"standard input is not {error.encoding.upper()} text") from error

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from samedraw.cli.own_server import own_server
 from samedraw.cli.serve import add_setting_flags, given_settings
 from samedraw.cluster.flags import FLAGS
-from samedraw.cluster.gateway.errors import Code, RequestError
+from samedraw.cluster.gateway.errors import RequestError
 from samedraw.cluster.settings import as_flag
 
 if TYPE_CHECKING:
@@ -59,11 +59,12 @@ def open_client(arguments: argparse.Namespace) -> Iterator["Client"]:
         try:
             yield client
         except RequestError as error:
-            if error.code is Code.UNAVAILABLE and error.message.endswith("Connection refused"):
-                raise InputError(
-                    f"no server answers at {server['address']}: start one with `samedraw serve`, or give --model"
-                ) from error
-            raise
+            if not error.message.startswith("failed to connect to all addresses"):
+                raise
+            raise InputError(
+                f"no gRPC server answers at {server['address']}: start `samedraw serve` and wait until it is ready, "
+                f"or give --model ({error.message.partition('; ')[2]})"
+            ) from error
 
 
 @contextlib.contextmanager

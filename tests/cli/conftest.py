@@ -48,7 +48,7 @@ def samedraw(address, capsys, monkeypatch):
     monkeypatch.setenv("SAMEDRAW_API_KEY", "key")
 
     def run(command, *flags, stdin=""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode(errors="surrogateescape")), "utf-8"))
         with pytest.raises(SystemExit) as exit:
             main([command, "--address", address, *map(str, flags)])
         return Result(exit.value.code, *capsys.readouterr())

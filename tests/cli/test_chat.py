@@ -23,3 +23,8 @@ def test_a_refused_turn_is_left_out_and_the_chat_goes_on(samedraw):
     result = samedraw("chat", *FLAGS, stdin="x" * 300 + "\nhello\n")
     assert result.status == 1 and "samedraw: " in result.err
     assert result.out == samedraw("chat", *FLAGS, stdin="hello\n").out
+
+
+def test_input_in_another_encoding_is_named(samedraw):
+    result = samedraw("chat", *FLAGS, stdin="caf\udce9\n")
+    assert result.status == 1 and "standard input is not UTF-8" in result.err

@@ -70,7 +70,7 @@ def test_a_missing_server_is_named_with_the_way_to_start_one(samedraw):
         unheard.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unheard.getsockname()[1]}"
         result = samedraw("generate", "hello", "--address", address)
-    assert result.status == 1 and f"no server answers at {address}: start one" in result.err
+    assert result.status == 1 and f"no gRPC server answers at {address}: start" in result.err
 
 
 def test_an_answer_cannot_drive_the_terminal(monkeypatch, capsys):
