@@ -8,6 +8,31 @@ if not HAS_GPU:
     # Triton reads this when a kernel is defined, so it must be set before any test imports one.
     os.environ["TRITON_INTERPRET"] = "1"
 
+# These go first, so that no process is left to run a long file alone at the end.
+SLOW_FILES = [
+    "tests/soak/",
+    "tests/cli/check/test_local.py",
+    "tests/cluster/serve/test_instance.py",
+    "tests/cluster/test_server.py",
+    "tests/cluster/test_draft_workers.py",
+    "tests/cluster/test_startup.py",
+    "tests/cluster/runtime/test_replica.py",
+    "tests/cluster/runtime/test_private_ray.py",
+    "tests/workers/test_tensor_parallel.py",
+    "tests/limits/",
+    "tests/kernels/test_gpu_layers.py",
+    "tests/kernels/sampling/",
+    "tests/workers/",
+    "tests/sampling/",
+]
+
+
+def pytest_collection_modifyitems(items):
+    def rank(item):
+        return next((at for at, start in enumerate(SLOW_FILES) if item.nodeid.startswith(start)), len(SLOW_FILES))
+
+    items.sort(key=rank)
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
