@@ -9,6 +9,7 @@ from torch import Tensor, float32, int32
 from samedraw.kernels.cpu import extension
 from samedraw.kernels.cpu.extension import address, strided_address
 from samedraw.kernels.cpu.packing import format_code, pack, pack_gated, packed_fields
+from samedraw.kernels.cpu.replay import launch
 from samedraw.kernels.layer_types import PAGE_TOKENS, Activation, HeadNorms, LayerCache, Rows, Weight
 
 __all__ = [
@@ -38,7 +39,13 @@ def variant() -> str:
 def embed(token_ids: Tensor, table: Weight) -> Tensor:
     count = token_ids.numel()
     out = torch.empty(count, table.inputs, dtype=float32, device="cpu")
-    extension.native.embed(*packed_fields(table, gated=False), address(token_ids, int32, count), out.data_ptr(), count)
+    launch(
+        extension.native.embed,
+        *packed_fields(table, gated=False),
+        address(token_ids, int32, count),
+        out.data_ptr(),
+        count,
+    )
     return out
 
 
@@ -58,7 +65,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = No
     count, width = x.shape
     out = torch.empty_like(x)
     added = (None, 0) if residual is None else strided_address(residual, float32, count, width)
-    extension.native.rms_norm(
+    launch(
+        extension.native.rms_norm,
         address(x, float32, count, width),
         address(weight, float32, width),
         *added,
@@ -80,7 +88,8 @@ def rope_and_cache(
     heads = max(width // size - 2 * kv_heads, 0)
     rotation_count = rotations.shape[0]
     queries = qkv.new_empty(count, heads, size)
-    extension.native.rope_and_cache(
+    launch(
+        extension.native.rope_and_cache,
         *stored,
         address(qkv, float32, count, (heads + 2 * kv_heads) * size),
         address(rotations, float32, rotation_count, size),
@@ -102,7 +111,8 @@ def attention(
     stored = _cache(cache)
     table_shape = rows.page_table.shape
     out = queries.new_empty(count, heads * size)
-    extension.native.attention(
+    launch(
+        extension.native.attention,
         *stored,
         address(queries, float32, count, heads, stored[-1]),
         out.data_ptr(),
@@ -125,7 +135,8 @@ def _multiply(
 ) -> Tensor:
     count, outputs = x.shape[0], weight.outputs
     out = x.new_empty(count, outputs)
-    extension.native.matmul(
+    launch(
+        extension.native.matmul,
         *packed_fields(weight, gated=epilogue > _SOFT_CAP),
         address(x, float32, count, weight.inputs),
         out.data_ptr(),
