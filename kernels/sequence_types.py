@@ -35,6 +35,9 @@ class SequenceKernels(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """Set positions = bases[base_rows] + shifts. Returns the tokens there, and their cells in the KV cache."""
 
+    def take_rows(self, table: Tensor, indices: Tensor) -> Tensor:
+        """table[indices], of a contiguous matrix in any dtype."""
+
     def draws(self, tables: SequenceTables, slots: Tensor, positions: Tensor) -> Draws:
         """For choosing the tokens that go at `positions`."""
 

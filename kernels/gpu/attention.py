@@ -18,12 +18,12 @@ from samedraw.kernels.gpu.attention_schedule import (
     FOLD_FIELDS,
     ITEM_FIELDS,
     NARROW_LANES,
-    NARROW_PROGRAMS,
+    PROGRAMS_AT_ONCE,
     SPAN,
     Schedule,
     wide_lanes,
 )
-from samedraw.kernels.gpu.launch import chip, launch_options, start_next_kernel, wait_for_inputs
+from samedraw.kernels.gpu.launch import chip, launch_options, prefetch, start_next_kernel, wait_for_inputs
 from samedraw.kernels.layer_types import PAGE_TOKENS, LayerCache, Rows
 
 _PAGE, _SPAN = tl.constexpr(PAGE_TOKENS), tl.constexpr(SPAN)
@@ -31,7 +31,7 @@ _ITEM_FIELDS, _FOLD_FIELDS = tl.constexpr(ITEM_FIELDS), tl.constexpr(FOLD_FIELDS
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that an empty span folds to nothing rather than to NaN
 _FOLD_UNROLL = tl.constexpr(16)
 _FAR = tl.constexpr(1 << 30)
-_NARROW_REGISTERS = 168  # the most that leaves room for NARROW_PROGRAMS
+_THREADS = tl.constexpr(128)
 
 Softmax = tuple[tl.tensor, tl.tensor, tl.tensor]  # each lane's peak, its mass, and its weighted sum of values
 
@@ -75,6 +75,16 @@ def _normalise(softmax: "Softmax", ACROSS: tl.constexpr) -> tl.tensor:
     return softmax[2] * tl.expand_dims(1.0 / tl.where(softmax[1] == 0.0, 1.0, softmax[1]), ACROSS)
 
 
+@triton.jit
+def _pages(pages_ptr: tl.tensor, key_ids: tl.tensor, end: tl.tensor) -> tl.tensor:
+    return tl.load(pages_ptr + tl.minimum(key_ids // _PAGE, tl.maximum(end - 1, 0) // _PAGE))
+
+
+@triton.jit
+def _page_starts(pages: tl.tensor, kv_head: tl.tensor, KV_HEADS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+    return (pages.to(tl.uint32) * KV_HEADS + kv_head).to(tl.int64) * (_PAGE * SIZE)
+
+
 @triton.jit(do_not_specialize=["table_stride", "window", "first_key"])
 def _attention_kernel(
     queries_ptr: tl.tensor,
@@ -102,7 +112,6 @@ def _attention_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     start_next_kernel(OVERLAP)
-    wait_for_inputs(OVERLAP)
     lanes, columns = tl.arange(0, LANES), tl.arange(0, BLOCK_D)
     first_work = tl.program_id(0) + (tl.load(counts_ptr) * KV_HEADS if WIDE else 0)
     for work in range(first_work, tl.load(counts_ptr + WIDE) * KV_HEADS, tl.num_programs(0)):
@@ -112,7 +121,6 @@ def _attention_kernel(
         live, heads = lanes < height * GROUP, kv_head * GROUP + lanes % GROUP
         rows = first_row + tl.minimum(lanes // GROUP, height - 1)
         places = (rows * KV_HEADS * GROUP + heads) * SIZE
-        queries = tl.load(queries_ptr + places[:, None] + columns, mask=columns[None, :] < SIZE, other=0.0)
 
         # Rows ascend. So the first and last bound the keys that some lane sees, and those that every lane sees.
         lowest = tl.expand_dims(tl.maximum(tl.load(positions_ptr + rows) - window + 1, first_key), WIDE)
@@ -122,17 +130,30 @@ def _attention_kernel(
         end = tl.minimum(end, tl.where(span_index < 0, _FAR, (span_index + 1) * _SPAN))
         shared_start = tl.maximum(tl.load(positions_ptr + first_row + height - 1) - window + 1, first_key)
         shared_end = tl.load(horizons_ptr + first_row) + 1
+        first_partial, row_partials = tl.load(item_ptr + 4), tl.load(item_ptr + 5)
+        first_block, offsets = start // BLOCK_KEYS * BLOCK_KEYS, tl.arange(0, BLOCK_KEYS)
+        pages = _pages(pages_ptr, first_block + offsets, end)
+        if OVERLAP and not WIDE and work == first_work:
+            # While the queries are being made, send for the first span. Of a page's 8 threads, 2 have work.
+            threads = tl.arange(0, _THREADS)
+            page_keys = (start // _PAGE + threads // 8) * _PAGE
+            starts = _page_starts(_pages(pages_ptr, page_keys, end), kv_head, KV_HEADS, SIZE)
+            page_bytes = _PAGE * SIZE * keys_ptr.dtype.element_ty.primitive_bitwidth // 8
+            sizes = tl.where((threads % 4 == 0) & (page_keys < end), page_bytes, 0)
+            prefetch(tl.where(threads % 8 == 0, keys_ptr + starts, values_ptr + starts), sizes)
+        wait_for_inputs(OVERLAP)
+        queries = tl.load(queries_ptr + places[:, None] + columns, mask=columns[None, :] < SIZE, other=0.0)
 
+        within_pages = (offsets % _PAGE * SIZE)[:, None] + columns
         folded, span = _empty(LANES, BLOCK_D, WIDE), _empty(LANES, BLOCK_D, WIDE)
-        for block in range(start // BLOCK_KEYS * BLOCK_KEYS, end, BLOCK_KEYS):
-            offsets = tl.arange(0, BLOCK_KEYS)
+        for block in range(first_block, end, BLOCK_KEYS):
             key_ids = block + offsets
-            pages = tl.load(pages_ptr + tl.minimum(block // _PAGE + offsets // _PAGE, (end - 1) // _PAGE))
-            cells = (pages.to(tl.uint32) * KV_HEADS + kv_head).to(tl.int64) * (_PAGE * SIZE)
-            cells = cells[:, None] + ((offsets % _PAGE * SIZE)[:, None] + columns)
+            cells = _page_starts(pages, kv_head, KV_HEADS, SIZE)[:, None] + within_pages
             cached = ((key_ids >= start) & (key_ids < end))[:, None] & (columns[None, :] < SIZE)
             keys = tl.load(keys_ptr + cells, mask=cached, other=0.0)
             values = tl.load(values_ptr + cells, mask=cached, other=0.0)
+            # Read a block ahead by hand, or Triton would spend a stage of the pipeline on it.
+            pages = _pages(pages_ptr, key_ids + BLOCK_KEYS, end)
 
             if WIDE:
                 scores = tl.dot(queries, keys.T, input_precision="ieee")
@@ -152,10 +173,12 @@ def _attention_kernel(
             result = _normalise(folded, WIDE).to(out_ptr.dtype.element_ty)
             tl.store(out_ptr + tl.expand_dims(places, WIDE) + each_column, result, mask=inside)
         else:
-            partials = (tl.load(item_ptr + 4) + lanes // GROUP * tl.load(item_ptr + 5)) * KV_HEADS * GROUP + heads
+            partials = (first_partial + lanes // GROUP * row_partials) * KV_HEADS * GROUP + heads
             tl.store(partials_ptr + tl.expand_dims(partials * SIZE, WIDE) + each_column, folded[2], mask=inside)
             tl.store(statistics_ptr + 2 * partials, folded[0], mask=live)
             tl.store(statistics_ptr + 2 * partials + 1, folded[1], mask=live)
+    if tl.program_id(0) == 0:  # the others leave at once if idle, to make room for the next kernels
+        wait_for_inputs(OVERLAP)
 
 
 @triton.jit
@@ -171,11 +194,11 @@ def _fold_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     start_next_kernel(OVERLAP)
-    wait_for_inputs(OVERLAP)
     columns = tl.arange(0, BLOCK_D)[None, :]
     for work in range(tl.program_id(0), tl.load(counts_ptr + 2) * HEADS, tl.num_programs(0)):
         fold_ptr, head = folds_ptr + work // HEADS * _FOLD_FIELDS, work % HEADS
         row, first, spans = tl.load(fold_ptr), tl.load(fold_ptr + 1), tl.load(fold_ptr + 2)
+        wait_for_inputs(OVERLAP)
         folded = _empty(1, BLOCK_D, 1)
         for base in range(0, spans, _FOLD_UNROLL):
             # All the loads first, so that they wait for memory together.
@@ -191,6 +214,8 @@ def _fold_kernel(
                 folded = _fold(folded, loaded[step], 1)
         result = _normalise(folded, 1).to(out_ptr.dtype.element_ty)
         tl.store(out_ptr + (row * HEADS + head) * SIZE + columns, result, mask=columns < SIZE)
+    if tl.program_id(0) == 0:
+        wait_for_inputs(OVERLAP)
 
 
 def attention(
@@ -204,7 +229,7 @@ def attention(
     statistics = queries.new_empty(schedule.partials, heads, 2, dtype=torch.float32)
     device, block_d = chip(queries.device), max(16, triton.next_power_of_2(size))
     for wide in (False, True) if schedule.wide_rows else (False,):
-        programs = (2 if wide else NARROW_PROGRAMS) * device.multiprocessors
+        programs = PROGRAMS_AT_ONCE * device.multiprocessors
         _attention_kernel[(max(programs, count // schedule.wide_rows * cache.kv_heads if wide else 0),)](
             queries,
             cache.keys,
@@ -229,9 +254,8 @@ def attention(
             # This moves bits, so it depends on nothing but the size of a key.
             BLOCK_KEYS=min(64, max(16, (16 << 10) // (block_d * queries.element_size()))),
             BLOCK_D=block_d,
-            num_warps=4,
-            num_stages=3 if device.shared_memory >= 160 << 10 else 1,
-            **({"maxnreg": _NARROW_REGISTERS} if device.hopper and not wide and size <= 128 else {}),
+            num_warps=_THREADS.value // 32,
+            num_stages=1 if device.shared_memory < 160 << 10 else 2 if wide else 3,
             **launch_options(queries.device),
         )
     _fold_kernel[(min(count * heads, 8 * device.multiprocessors),)](

@@ -1,4 +1,8 @@
-"""What the layer kernels' launches share: pinned rounding, and overlap with the kernel before them."""
+"""What the layer kernels' launches share: pinned rounding, and overlap with the kernel before them.
+
+A matrix product starts the next kernel only after its own wait. So whatever was written before the latest product,
+such as the rows' positions and the attention schedule, may be read without waiting.
+"""
 
 from dataclasses import dataclass
 from functools import cache
@@ -44,7 +48,22 @@ def start_next_kernel(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
+def start_next_kernel_if(condition: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """With no branch, so that a loop around it is still pipelined."""
+    if OVERLAP:
+        code: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.launch_dependents; } // $0"
+        tl.inline_asm_elementwise(code, "=r,r", [condition.to(tl.int32)], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
-    """Every program calls this, before it writes anything or reads anything but weights."""
+    """A program calls this before it writes. Some program of every launch must, or the next one would not wait."""
     if OVERLAP:
         gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, sizes: tl.tensor) -> None:
+    """Start `sizes` bytes on their way to L2, from Hopper on. Both are multiples of 16, with one for each thread."""
+    code: tl.constexpr = "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0"
+    tl.inline_asm_elementwise(code, "=r,l,r", [pointers, sizes], tl.int32, is_pure=False, pack=1)

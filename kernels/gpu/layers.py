@@ -2,9 +2,9 @@
 
 import triton
 from torch import Tensor
-from torch.nn import functional
 
 from samedraw.kernels.gpu.attention import attention
+from samedraw.kernels.gpu.gather import take_rows
 from samedraw.kernels.gpu.matmul import gated_matmul, logits, matmul, pack, pack_gated
 from samedraw.kernels.gpu.norm import rms_norm
 from samedraw.kernels.gpu.rope import rope_and_cache
@@ -31,4 +31,4 @@ def variant() -> str:
 
 
 def embed(token_ids: Tensor, table: Weight) -> Tensor:
-    return functional.embedding(token_ids, table.data)
+    return take_rows(table.data, token_ids)

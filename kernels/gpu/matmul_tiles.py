@@ -1,5 +1,6 @@
 """Which tile shape a matrix product runs in. Every choice gives the same bits; only speed differs."""
 
+import math
 from dataclasses import dataclass, replace
 
 import triton
@@ -17,6 +18,10 @@ class Tile:
     stages: int
     transposed: bool = False  # the weight is the left operand, so that a few rows can use the wide instructions
     bulk: bool = False  # load through the bulk copy engine
+    one_wave: bool = False  # every program has a multiprocessor to itself
+
+    def programs(self, rows: int, lines: int) -> int:
+        return triton.cdiv(rows, self.rows) * triton.cdiv(lines, self.lines)
 
 
 # Microseconds for one wave of programs over 4,096 inputs, on an H100.
@@ -33,8 +38,12 @@ def choose_tile(rows: int, weight: Tensor) -> Tile:
     line_bytes = inputs * weight.element_size()
     if not chip(weight.device).large_tiles or weight.element_size() != 2 or line_bytes % 16:
         return _portable_tile(rows, weight.element_size())
-    choose = _many_rows_tile if rows > 64 else _few_rows_tile
-    return choose(rows, lines, chip(weight.device).multiprocessors)
+    multiprocessors = chip(weight.device).multiprocessors
+    if rows > 64:
+        tile = _many_rows_tile(rows, lines, multiprocessors)
+    else:
+        tile = _few_rows_tile(rows, lines, inputs, multiprocessors)
+    return replace(tile, one_wave=tile.programs(rows, lines) <= multiprocessors)
 
 
 def _portable_tile(rows: int, element_size: int) -> Tile:
@@ -45,24 +54,33 @@ def _portable_tile(rows: int, element_size: int) -> Tile:
     return Tile(64, 64, depth, warps=4, stages=3) if rows <= 256 else Tile(128, 128, depth, warps=8, stages=2)
 
 
-def _few_rows_tile(rows: int, lines: int, multiprocessors: int) -> Tile:
-    """Bound by memory: keep as many bytes in flight as shared memory holds."""
+def _few_rows_tile(rows: int, lines: int, inputs: int, multiprocessors: int) -> Tile:
+    """Bound by memory: keep enough bytes in flight, and leave the neighbouring kernels what room remains."""
     height, programs = max(16, triton.next_power_of_2(rows)), triton.cdiv(lines, 64)
     if programs > multiprocessors:
-        return Tile(height, 128, 128, warps=4, stages=3, transposed=True, bulk=True)
+        depth, stages = (128, 3) if height < 64 else (64, 4)
+        return Tile(height, 128, depth, warps=4, stages=stages, transposed=True, bulk=True)
     if height == 16 and 4 * programs <= multiprocessors:
         return Tile(16, 16, 512, warps=2, stages=6)
-    while height > 16 and 2 * programs <= multiprocessors:
+    while height > 16 and 3 * programs <= multiprocessors:
         height, programs = height // 2, 2 * programs
-    if height == 16:
-        return Tile(height, 64, 256, warps=4, stages=5, transposed=True, bulk=True)
-    return Tile(height, 64, 128, warps=4, stages=8 if height == 32 else 5, transposed=True, bulk=True)
+    if 3 * programs > 2 * multiprocessors:
+        depth, stages = 128, 5
+    elif height == 16:
+        depth, stages = 256, 5 if inputs > 4096 else 4
+    else:
+        depth, stages = 128, 7
+    return Tile(height, 64, depth, warps=4, stages=stages, transposed=True, bulk=True)
 
 
 def _many_rows_tile(rows: int, lines: int, multiprocessors: int) -> Tile:
-    def waves(tile: Tile) -> int:
-        return triton.cdiv(triton.cdiv(rows, tile.rows) * triton.cdiv(lines, tile.lines), multiprocessors)
+    def paired(tile: Tile) -> bool:
+        """Two programs on a multiprocessor hide each other's start and end, and so a last wave that is not full."""
+        return tile.rows == tile.lines == 128 and tile.programs(rows, lines) > multiprocessors
 
-    tile = min(_WAVE_TIMES, key=lambda tile: waves(tile) * _WAVE_TIMES[tile])
-    # With several waves, two programs on a multiprocessor hide each other's start and end.
-    return replace(tile, warps=8, stages=3) if tile.rows == tile.lines == 128 and waves(tile) > 1 else tile
+    def microseconds(tile: Tile) -> float:
+        waves = tile.programs(rows, lines) / multiprocessors
+        return (max(waves, 2) if paired(tile) else math.ceil(waves)) * _WAVE_TIMES[tile]
+
+    tile = min(_WAVE_TIMES, key=microseconds)
+    return replace(tile, warps=8, stages=3) if paired(tile) else tile

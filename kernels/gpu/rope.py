@@ -55,7 +55,6 @@ def _rope_and_cache_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     start_next_kernel(OVERLAP)
-    wait_for_inputs(OVERLAP)
     SIZE: tl.constexpr = 2 * HALF
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     cell = tl.load(cells_ptr + row).to(tl.int64)
@@ -64,6 +63,7 @@ def _rope_and_cache_kernel(
     row_ptrs = qkv_ptr + row * (heads + 2 * kv_heads) * SIZE + columns
     head_ids = tl.program_id(1) * _HEADS_A_PROGRAM + tl.arange(0, _HEADS_A_PROGRAM)[:, None]
     query_programs = tl.cdiv(heads, _HEADS_A_PROGRAM)
+    wait_for_inputs(OVERLAP)
 
     if tl.program_id(1) < query_programs:
         inside = (head_ids < heads) & (columns < HALF)

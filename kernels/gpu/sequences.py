@@ -5,10 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samedraw.kernels.gpu.gather import take_rows
 from samedraw.kernels.gpu.launch import launch_options, start_next_kernel, wait_for_inputs
 from samedraw.kernels.layer_types import PAGE_TOKENS
 from samedraw.kernels.sampling_types import Draws
 from samedraw.kernels.sequence_types import LONGEST_ROUND, SequenceTables
+
+__all__ = ["commit", "draws", "locate", "take_rows", "write_tokens"]
 
 _PAGE, _LONGEST_ROUND, _BLOCK = tl.constexpr(PAGE_TOKENS), tl.constexpr(LONGEST_ROUND), tl.constexpr(128)
 

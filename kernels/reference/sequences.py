@@ -21,6 +21,10 @@ def locate(
     return tables.tokens[slots, positions], cells
 
 
+def take_rows(table: Tensor, indices: Tensor) -> Tensor:
+    return table.index_select(0, indices)
+
+
 def draws(tables: SequenceTables, slots: Tensor, positions: Tensor) -> Draws:
     temperature, top_k, top_p, min_p, prompt_lengths = tables.settings.index_select(1, slots)
     return Draws(

@@ -80,6 +80,12 @@ def test_a_product_has_the_same_bits_in_any_batch_and_shard(lines, inputs):
         assert torch.equal(gpu.logits(x[-rows:], gpu.pack(weight[48:560])), whole[-rows:, 48:560]), rows
 
 
+@pytest.mark.parametrize("width", [1, 1500])
+def test_embed_takes_the_rows_it_is_asked_for(width):
+    table, token_ids = random(9, width), torch.tensor([8, 0, 3, 3], dtype=torch.int32, device=DEVICE)
+    assert torch.equal(gpu.embed(token_ids, gpu.pack(table)), table[token_ids])
+
+
 def test_rms_norm_agrees_with_the_reference_and_ignores_other_rows():
     x, weight, residual = random(7, 600), random(600, dtype=torch.float32), random(7, 600)
     result = gpu.rms_norm(x, weight, 1e-5, residual, 0.5)
@@ -188,6 +194,7 @@ def launch_every_kernel():
     gpu_matmul.logits(x, gpu.pack(weight), 30.0)
     gpu_matmul.gated_matmul(weight, gpu.pack_gated(weight, weight), "silu")
     gpu.rms_norm(x, norm, 1e-6, x)
+    gpu.embed(torch.zeros(3, dtype=torch.int32), gpu.pack(weight))
     paged = Paged(8, 2, 128, torch.bfloat16)
     rows = paged.rows((0, 0, 40))
     gpu.attention(paged.write(gpu, rows, HeadNorms(norm, norm, 1e-6, norm)), paged.cache, rows, 0.1)
@@ -199,6 +206,7 @@ def test_layer_kernels_compile(target):
     assert compiled_kernels(f"{__name__}:launch_every_kernel", target) == {
         "_matmul_kernel",
         "_rms_norm_kernel",
+        "_take_rows_kernel",
         "_rope_and_cache_kernel",
         "_attention_kernel",
         "_fold_kernel",

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samedraw.kernels.gpu.attention_schedule import NARROW_LANES, NARROW_PROGRAMS, AttentionPlanner, expand, wide_lanes
+from samedraw.kernels.gpu.attention_schedule import NARROW_LANES, PROGRAMS_AT_ONCE, AttentionPlanner, expand, wide_lanes
 from samedraw.kernels.layer_types import Rows
 from samedraw.workers.execution.state import SequenceState
 from samedraw.workers.execution.transfer import upload_into
@@ -112,7 +112,7 @@ def _stride(count: int) -> int:
 
 def _planner(attentions: Sequence[Attention], state: SequenceState) -> AttentionPlanner:
     groups = {(each.heads // each.kv_heads, each.shape.head_size) for each in attentions}
-    programs = NARROW_PROGRAMS * torch.cuda.get_device_properties(state.device).multi_processor_count
+    programs = PROGRAMS_AT_ONCE * torch.cuda.get_device_properties(state.device).multi_processor_count
     return AttentionPlanner(
         narrow_rows=max(min(NARROW_LANES // group for group, _ in groups), 1),
         wide_rows=max(min(wide_lanes(size) // group for group, size in groups), 1),

@@ -80,6 +80,9 @@ class SequenceState:
         positions = torch.empty_like(slots) if out is None else out
         return positions, *self.kernels.locate(self.tables, slots, bases, base_rows, shifts, positions)
 
+    def lengths_of(self, slots: Tensor) -> Tensor:
+        return self.kernels.take_rows(self.lengths[:, None], slots)[:, 0]
+
     def write_tokens(self, slots: Tensor, positions: Tensor, tokens: Tensor) -> None:
         self.kernels.write_tokens(self.tables, slots, positions, tokens)
 

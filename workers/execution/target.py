@@ -102,7 +102,7 @@ class Target:
     def choose(self, outputs: int, adjusts: bool, wants_alternatives: bool) -> None:
         sources, slots, round_starts, drafted, commits, scored, *_ = self.batch.output_fields(outputs)
         kernels = self._chooser.kernels
-        logits = self.model.logits(self._stream.index_select(0, sources))
+        logits = self.model.logits(self._state.kernels.take_rows(self._stream, sources))
         positions, present = self.batch.following(slots, sources)
         adjusted = self._chooser.adjust(logits, slots, positions - 1, with_masks=True) if adjusts else logits
         tokens, accepted = self._chooser.verify(adjusted, slots, positions, present, drafted)

@@ -79,7 +79,7 @@ class DFlash:
 
     def _forward(self, count: int) -> None:
         token_ids, rows = self._batch.locate(count)
-        anchors = self._context.state.lengths.index_select(0, rows.slots) - 1
+        anchors = self._context.state.lengths_of(rows.slots) - 1
         x = torch.where((rows.positions == anchors)[:, None], self._vocabulary.embedding.embed(token_ids), self._mask)
         if self._spec.embedding_scale != 1.0:
             x = x * self._spec.embedding_scale
@@ -92,10 +92,8 @@ class DFlash:
 
     def _draft(self, outputs: int, adjusts: bool) -> None:
         sources, slots, judges, places, *_ = self._batch.output_fields(outputs)
-        lengths, normed = (
-            self._context.state.lengths.index_select(0, slots),
-            self._norm(self._stream.index_select(0, sources)),
-        )
+        state = self._context.state
+        lengths, normed = state.lengths_of(slots), self._norm(state.kernels.take_rows(self._stream, sources))
         self._vocabulary.draft(
             normed, slots, lengths + places, judges, (lengths - 1).clamp_(min=0) if adjusts else None
         )

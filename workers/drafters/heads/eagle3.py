@@ -83,12 +83,11 @@ class Eagle3:
         self._context.graphs.run(self._observe, rows)
 
     def _draft(self, count: int, adjusts: bool) -> None:
-        token_ids, rows = self._drafting.locate(count)
+        state, (token_ids, rows) = self._context.state, self._drafting.locate(count)
         if self._spec.slides:  # trained with the window of a round's first row for all its rows
-            rows = replace(rows, window_ends=self._context.state.lengths.index_select(0, rows.slots) - 1)
-        x = self._layers[0].after_norm(
-            *self._join(token_ids, self._states.index_select(0, rows.slots)), rows, _FIRST_KEY
-        )
+            rows = replace(rows, window_ends=state.lengths_of(rows.slots) - 1)
+        states = state.kernels.take_rows(self._states, rows.slots)
+        x = self._layers[0].after_norm(*self._join(token_ids, states), rows, _FIRST_KEY)
         for layer in self._layers[1:]:
             x = layer(x, rows, _FIRST_KEY)
         normed, judges = self._norm(x), self._drafting.output_fields(count)[0]
@@ -100,7 +99,7 @@ class Eagle3:
         target, state = self._context.target, self._context.state
         token_ids, rows = self._observing.locate_at(target.batch.positions[:count], shift=1)
         states = self._fuse(target.features[:count])
-        self._states[rows.slots * (rows.positions + 1 == state.lengths.index_select(0, rows.slots))] = states
+        self._states[rows.slots * (rows.positions + 1 == state.lengths_of(rows.slots))] = states
         normed, x = self._join(token_ids, states)
         for layer, following in zip(self._layers, self._layers[1:], strict=False):
             x = layer.after_norm(normed, x, rows, _FIRST_KEY)
