@@ -2,12 +2,15 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
 
+from samedraw.kernels.layer_types import PAGE_TOKENS
 from samedraw.workers.execution.batch import padded_sizes
 from samedraw.workers.execution.runner import Runner
+from samedraw.workers.models.layers import Attention
 from samedraw.workers.scheduling.draft_length import CostCurve
 
 _CPU_SIZES = (1, 2, 4, 6, 8, 16)  # past these, time grows in proportion to rows
@@ -22,13 +25,33 @@ def measure_costs(runner: Runner) -> tuple[CostCurve, CostCurve]:
         context.graphs.run(target.forward, rows)
         context.graphs.run(target.choose, rows, False, False)
 
+    def costs(run: Callable[[int], None], most: int, attentions: list[Attention]) -> CostCurve:
+        curve = _measure(run, most, target.batch.row_sizes, device)
+        return replace(curve, seconds_a_cached_token=_seconds_a_cached_token(attentions, device))
+
     device, drafter = context.state.device, runner.drafter
     return (
-        _measure(target_pass, context.limits.outputs, target.batch.row_sizes, device),
-        _measure(drafter.idle_pass, context.limits.sequences, target.batch.row_sizes, device)
-        if drafter
-        else CostCurve(),
+        costs(target_pass, context.limits.outputs, target.model.attentions),
+        costs(drafter.idle_pass, context.limits.sequences, drafter.attentions) if drafter else CostCurve(),
     )
+
+
+def _seconds_a_cached_token(attentions: list[Attention], device: torch.device) -> float:
+    """Padding attends to nothing, so a sweep of the empty cache stands in for reading it.
+
+    A CPU's attention is bound by arithmetic, so drafts save none of it. A window's does not grow with the context.
+    """
+    caches = [attention.cache for attention in attentions if not attention.shape.window]
+    if device.type == "cpu" or not caches:
+        return 0.0
+
+    def sweep(pages: int) -> None:
+        for cache in caches:
+            cache.keys[:pages].zero_()
+            cache.values[:pages].zero_()
+
+    pages = len(caches[0].keys)
+    return min(_time(sweep, pages, device) for _ in range(_REPEATS)) / (pages * PAGE_TOKENS)
 
 
 def _measure(run: Callable[[int], None], most: int, graphed: list[int], device: torch.device) -> CostCurve:

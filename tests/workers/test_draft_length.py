@@ -2,19 +2,20 @@ import numpy as np
 import pytest
 
 from samedraw.workers.drafters.ngram import NgramHints
-from samedraw.workers.scheduling.draft_length import Acceptance, AdaptiveLengths, CostCurve
+from samedraw.workers.scheduling.draft_length import Acceptance, AdaptiveLengths, CostCurve, Load
 from samedraw.workers.scheduling.sequence import Sequence
 from tests.workers.harness import request
 
 # Bound by memory up to 128 rows, and by arithmetic after.
-TARGET, DRAFTER = CostCurve([1, 128, 256], [5.0, 6.0, 12.0]), CostCurve([1, 128, 256], [0.3, 0.4, 0.8])
+TARGET = CostCurve([1, 128, 256], [5.0, 6.0, 12.0], seconds_a_cached_token=4e-5)
+DRAFTER = CostCurve([1, 128, 256], [0.3, 0.4, 0.8], seconds_a_cached_token=1e-6)
 
 
-def simulated_speed(rates, lengths=None, policy=None, steps=300):
+def simulated_speed(rates, lengths=None, policy=None, steps=300, context=0):
     """Tokens a unit of time, for sequences that accept drafts at `rates`: by `policy`, or at one fixed length."""
     random, acceptances, tokens, time = np.random.default_rng(0), [Acceptance() for _ in rates], 0, 0.0
     for _ in range(steps):
-        drafts = policy.choose(acceptances, [16] * len(rates), 0) if policy else [lengths] * len(rates)
+        drafts = policy.choose(acceptances, [16] * len(rates), Load(0, context)) if policy else [lengths] * len(rates)
         for rate, acceptance, drafted in zip(rates, acceptances, drafts, strict=True):
             accepted = min(random.geometric(1 - rate) - 1, drafted)
             tokens += 1 + accepted
@@ -22,6 +23,7 @@ def simulated_speed(rates, lengths=None, policy=None, steps=300):
                 policy.record(acceptance, drafted, accepted)
         passes = [sum(drafted > depth for drafted in drafts) for depth in range(max(drafts))]
         time += TARGET(np.array(len(rates) + sum(drafts))) + DRAFTER(np.array(passes)).sum()
+        time += context * (len(rates) * TARGET.seconds_a_cached_token + sum(drafts) * DRAFTER.seconds_a_cached_token)
     return tokens / time
 
 
@@ -34,11 +36,11 @@ def test_a_useless_drafter_is_soon_left_alone(streams):
     assert simulated_speed([0.0] * streams, policy=adaptive()) > 0.98 * simulated_speed([0.0] * streams, 0)
 
 
-@pytest.mark.parametrize("streams", [1, 8, 64, 256])
-def test_a_good_drafter_comes_near_the_best_fixed_length(streams):
-    steps = max(3000 // streams, 40)
-    best = max(simulated_speed([0.75] * streams, length, steps=steps) for length in (0, 1, 2, 4, 6, 8))
-    assert simulated_speed([0.75] * streams, policy=adaptive(), steps=steps) > 0.95 * best
+@pytest.mark.parametrize(("streams", "context"), [(1, 0), (8, 0), (64, 0), (256, 0), (64, 8192), (256, 2048)])
+def test_a_good_drafter_comes_near_the_best_fixed_length(streams, context):
+    run = {"steps": max(3000 // streams, 40), "context": context}
+    best = max(simulated_speed([0.75] * streams, length, **run) for length in (0, 1, 2, 4, 6, 8))
+    assert simulated_speed([0.75] * streams, policy=adaptive(), **run) > 0.95 * best
 
 
 def test_rows_go_to_the_sequences_that_accept_them():
@@ -70,7 +72,8 @@ def test_trial_drafts_go_to_the_sequence_that_is_least_behind_and_pay_for_its_ba
     def trials(backlogs):
         policy = adaptive()
         simulated_speed([0.0], policy=policy)
-        return np.sum([policy.choose([Acceptance(), Acceptance()], [4, 4], 0, backlogs) for _ in range(100)], axis=0)
+        load = Load(backlogs=backlogs)
+        return np.sum([policy.choose([Acceptance(), Acceptance()], [4, 4], load) for _ in range(100)], axis=0)
 
     assert trials([900, 1])[0] == 0 < trials([900, 1])[1]
     assert not trials([9000, 9000]).any()

@@ -29,19 +29,25 @@ class CostCurve:
 
     rows: Sequence[float] = (0, 1)
     seconds: Sequence[float] = (0.0, 0.0)
+    seconds_a_cached_token: float = 0.0  # on top. A pass reads a sequence's KV once, however many rows it has
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         slope = (self.seconds[-1] - self.seconds[-2]) / (self.rows[-1] - self.rows[-2])
         return np.interp(rows, self.rows, self.seconds) + np.maximum(rows - self.rows[-1], 0) * slope
 
 
+@dataclass(frozen=True, slots=True)
+class Load:
+    """What a step holds besides drafts."""
+
+    prefill_rows: int = 0
+    mean_context: float = 0.0  # of the decoding sequences
+    backlogs: Sequence[int] = ()  # to draft for a sequence, the drafter must first read this many of its tokens
+
+
 class DraftLengths(Protocol):
-    def choose(
-        self, acceptances: Sequence[Acceptance], most: Sequence[int], other_rows: int, backlogs: Sequence[int] = ()
-    ) -> list[int]:
-        """A length for each decoding sequence, at most its entry of `most`. To draft for one, the drafter must
-        first read its entry of `backlogs`.
-        """
+    def choose(self, acceptances: Sequence[Acceptance], most: Sequence[int], load: Load) -> list[int]:
+        """A length for each decoding sequence, at most its entry of `most`."""
 
     def record(self, acceptance: Acceptance, drafted: int, accepted: int) -> None: ...
 
@@ -49,9 +55,7 @@ class DraftLengths(Protocol):
 class FixedLengths:
     """Always as many as allowed."""
 
-    def choose(
-        self, acceptances: Sequence[Acceptance], most: Sequence[int], other_rows: int, backlogs: Sequence[int] = ()
-    ) -> list[int]:
+    def choose(self, acceptances: Sequence[Acceptance], most: Sequence[int], load: Load) -> list[int]:
         return list(most)
 
     def record(self, acceptance: Acceptance, drafted: int, accepted: int) -> None:
@@ -72,9 +76,7 @@ class AdaptiveLengths:
         acceptance.record(drafted, accepted)
         self._overall.record(drafted, accepted, memory=0.98)
 
-    def choose(
-        self, acceptances: Sequence[Acceptance], most: Sequence[int], other_rows: int, backlogs: Sequence[int] = ()
-    ) -> list[int]:
+    def choose(self, acceptances: Sequence[Acceptance], most: Sequence[int], load: Load) -> list[int]:
         if not any(most):
             return list(most)
         hits, trials = np.array([(each.hits, each.trials) for each in acceptances]).T
@@ -87,21 +89,20 @@ class AdaptiveLengths:
         # Line d of `taken` holds the candidates that d + 1 passes can make; each of its prefixes is one choice.
         passes = np.arange(1, max(most) + 1)[:, None]
         taken = depths < passes
-        counts, plain_rows = taken.cumsum(axis=1), len(most) + other_rows
-        drafting = passes * self._drafter(counts / passes) if self._serial else self._drafter((depths == 0).cumsum())
-        seconds = self._target(plain_rows + counts) + drafting
+        counts, plain_rows = taken.cumsum(axis=1), len(most) + load.prefill_rows
+        drafter_reads = counts if self._serial else (depths == 0).cumsum()
+        drafting = passes * self._drafter(counts / passes) if self._serial else self._drafter(drafter_reads)
+        drafting += drafter_reads * (load.mean_context * self._drafter.seconds_a_cached_token)
+        attending = len(most) * load.mean_context * self._target.seconds_a_cached_token
+        seconds = self._target(plain_rows + counts) + attending + drafting
         speeds = (plain_rows + (taken * gains[order]).cumsum(axis=1)) / seconds
         line, last = np.unravel_index(speeds.argmax(), speeds.shape)
-        plain_seconds = float(self._target(np.array(plain_rows)))
+        plain_seconds = float(self._target(np.array(plain_rows))) + attending
         if speeds[line, last] > plain_rows / plain_seconds:
             chosen = owners[: last + 1][taken[line, : last + 1]]
         else:
-            chosen = self._probe(
-                np.flatnonzero(most),
-                np.array(backlogs or [1] * len(most)),
-                plain_seconds,
-                seconds[0, 0] - plain_seconds,
-            )
+            backlogs = np.array(load.backlogs or [1] * len(most))
+            chosen = self._probe(np.flatnonzero(most), backlogs, plain_seconds, seconds[0, 0] - plain_seconds)
         lengths = np.bincount(chosen, minlength=len(most)).tolist()
         for acceptance, length in zip(acceptances, lengths, strict=True):
             if length == 0:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from samedraw.kernels.layer_types import PAGE_TOKENS
 from samedraw.workers.drafters.failures import DrafterFailures
-from samedraw.workers.scheduling.draft_length import DraftLengths
+from samedraw.workers.scheduling.draft_length import DraftLengths, Load
 from samedraw.workers.scheduling.plan import StepLimits
 from samedraw.workers.scheduling.sequence import Residence, Sequence
 
@@ -70,18 +70,19 @@ class Speculation:
         share = self.traits.most_tokens if self.exact else max(self.limits.outputs * 3 // 4 // len(decoding) - 1, 0)
         most = [min(share, self._room(each, len(each.tokens) + held.unconfirmed)) for each, held in decoding]
         acceptances = [sequence.acceptance for sequence, _ in decoding]
+        backlogs = [held.unread for _, held in decoding] if self.traits.reads_tokens else []
+        load = Load(prefill_rows, sum(len(sequence.tokens) for sequence, _ in decoding) / len(decoding), backlogs)
         source = self.hint_source
         if runs_ahead := isinstance(source, RunAheadSource):
             # The lengths come first, so that it never waits for a draft that is not worth its row.
-            most = self.lengths.choose(acceptances, most, prefill_rows)
+            most = self.lengths.choose(acceptances, most, load)
             self._prepare(source, decoding, most)
         hints = [self._hints(*entry, count) for entry, count in zip(decoding, most, strict=True)]
         if source is not None:
             # A launched step uses up at least one of the hints.
             usable = (len(offered) - (held.unconfirmed > 0) for offered, (_, held) in zip(hints, decoding, strict=True))
             most = [max(min(pair), 0) for pair in zip(most, usable, strict=True)]
-        backlogs = [held.unread for _, held in decoding] if self.traits.reads_tokens else []
-        lengths = most if runs_ahead else self.lengths.choose(acceptances, most, prefill_rows, backlogs)
+        lengths = most if runs_ahead else self.lengths.choose(acceptances, most, load)
 
         wishes, spare_rows = [], self.limits.rows - len(decoding) - sum(lengths)
         for (sequence, residence), drafts, offered in zip(decoding, lengths, hints, strict=True):
