@@ -169,7 +169,8 @@ class Run:
             self._prompt_scores = None
             chunk.prompt_logprobs = scores.prompt_logprobs or []
             if count := self._plan.settings.prompt_logprobs:
-                chunk.prompt_top_logprobs = [top[:count] for top in scores.prompt_top_logprobs or []]
+                tops = scores.prompt_top_logprobs or []
+                chunk.prompt_top_logprobs = [top if len(top) <= count else top[:count] for top in tops]
         return chunk
 
     async def _last_chunk(self) -> Reply:

@@ -144,7 +144,7 @@ class _Response:
 
     async def add(self, position: int, chunk: Reply) -> list[Json]:
         writer, choices = self._writers[position], chunk.choices
-        if position in self._unannounced:
+        if first := position in self._unannounced:
             self._header |= writer.begin(chunk)
             # OpenAI's stream helpers need the choices to make their first appearance in order.
             choices = list({choice.index: choice for choice in self._unannounced.pop(position) + choices}.values())
@@ -152,7 +152,7 @@ class _Response:
         for choice in choices:
             if (fields := writer.choice(choice)) is not None:
                 written.append(self._wrap(position, choice, fields))
-            if len(choice.token_ids) > _TOKENS_PER_TURN:
+            if len(choice.token_ids) > _TOKENS_PER_TURN or (first and self._body.resume):
                 await asyncio.sleep(0)
         self._count(position, chunk)
         return written

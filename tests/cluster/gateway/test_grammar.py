@@ -95,6 +95,12 @@ def test_a_constraint_that_cannot_be_enforced_is_refused_with_the_reason(compile
     assert caught.value.field == kind
 
 
+def test_a_chain_of_references_within_the_stated_limit_is_enforced(compiler, allows):
+    links = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(150)}
+    schema = {"$ref": "#/$defs/0", "$defs": {**links, "150": {"type": "null"}}}
+    assert allows(compiler.compile(Constraint("json_schema", schema)), "null")
+
+
 def test_a_grammar_that_is_too_slow_to_compile_is_refused_and_harms_no_other(compiler, allows, monkeypatch):
     monkeypatch.setattr(grammar_trial, "_CPU_SECONDS", 0.1)
     with pytest.raises(RequestError, match=r"takes more than 0\.1 s"):
