@@ -32,7 +32,7 @@ async def harming_nobody(gateway, backend):
     async def keep_asking():
         while not over:
             assert await answer() == quiet
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(0.05)
 
     backend.info = replace(backend.info, max_model_len=400)
     quiet, over = await answer(), False

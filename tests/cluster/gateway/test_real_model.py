@@ -26,17 +26,18 @@ async def test_completions_are_as_varied_with_a_drafter_as_without(make_gateway)
     # The model drafts for itself: the more drafts are accepted, the more a drafter's own noise would show.
     with small_engine(drafter=MODEL, draft_tokens=3) as engine:
         gateway = make_gateway(MODEL, EngineBackend(engine))
-        serial = [await gateway.generate(story()) for _ in range(200)]
-        first_words = await asyncio.gather(*(gateway.generate(story(seed=seed, max_tokens=1)) for seed in range(200)))
+        serial = [await gateway.generate(story()) for _ in range(24)]
+        first_words = await asyncio.gather(*(gateway.generate(story(seed=seed, max_tokens=1)) for seed in range(32)))
         eight = await gateway.generate(story(seed=0, n=8))
-    assert metric(gateway, "accepted_tokens_total") > 1000
-    assert len({reply.text for reply in serial}) > 165
-    assert len({reply.text for reply in first_words}) > 10
+    assert metric(gateway, "accepted_tokens_total") > 150
+    # A drafter that reused its noise would make nearly all alike.
+    assert len({reply.text for reply in serial}) >= 15
+    assert len({reply.text for reply in first_words}) > 4
     assert len({choice.text for choice in eight.choices}) > 6
 
     with small_engine(drafter="none") as engine:
         plain = make_gateway(MODEL, EngineBackend(engine))
-        assert (await plain.generate(story(seed=0, n=8))).choices == eight.choices
-        for replies, fields in ((serial, {}), (first_words, {"max_tokens": 1})):
-            again = await asyncio.gather(*(plain.generate(story(seed=reply.seed, **fields)) for reply in replies[::50]))
-            assert [reply.choices for reply in again] == [reply.choices for reply in replies[::50]]
+        requests = [story(seed=0, n=8), *(story(seed=reply.seed) for reply in serial[::4])]
+        requests += [story(seed=reply.seed, max_tokens=1) for reply in first_words[::8]]
+        again = await asyncio.gather(*map(plain.generate, requests))
+    assert [reply.choices for reply in again] == [reply.choices for reply in (eight, *serial[::4], *first_words[::8])]

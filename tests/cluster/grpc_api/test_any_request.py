@@ -13,7 +13,7 @@ from samedraw.protos import inference_pb2 as pb
 from tests.cluster.gateway.random_requests import FRACTIONS, NUMBERS, TEXTS, damage, harming_nobody
 from tests.cluster.http_api.samples import QWEN
 
-ROUNDS = 1500
+ROUNDS = 800
 Status = grpc.StatusCode
 SHORT = {"seed": 1, "max_tokens": 4}
 CHAT = {

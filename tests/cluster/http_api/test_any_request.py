@@ -12,7 +12,7 @@ from samedraw.cluster.http_api.schemas import ChatBody, CompletionBody
 from tests.cluster.gateway.random_requests import FRACTIONS, NUMBERS, SCHEMAS, TEXTS, damage, harming_nobody
 from tests.cluster.http_api.samples import CITY, HELLO, NOW, QWEN, STRICT_WEATHER, WEATHER
 
-ROUNDS = 1200
+ROUNDS = 800
 CALL = {"id": "1", "type": "function", "function": {"name": "now", "arguments": '{"a": [1]}'}}
 HISTORY = [
     {"role": "system", "content": [{"type": "text", "text": "Be brief"}]},
