@@ -48,11 +48,10 @@ def start_next_kernel(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
-def start_next_kernel_if(condition: tl.tensor, OVERLAP: tl.constexpr) -> None:
-    """With no branch, so that a loop around it is still pipelined."""
-    if OVERLAP:
-        code: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.launch_dependents; } // $0"
-        tl.inline_asm_elementwise(code, "=r,r", [condition.to(tl.int32)], tl.int32, is_pure=False, pack=1)
+def start_next_kernel_if(condition: tl.tensor) -> None:
+    """From Hopper on. It has no branch, so that a loop around it is still pipelined."""
+    code: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.launch_dependents; } // $0"
+    tl.inline_asm_elementwise(code, "=r,r", [condition.to(tl.int32)], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -6,7 +6,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from samedraw.kernels.gpu.launch import launch_options, prefetch, start_next_kernel_if, wait_for_inputs
+from samedraw.kernels.gpu.launch import (
+    launch_options,
+    prefetch,
+    start_next_kernel,
+    start_next_kernel_if,
+    wait_for_inputs,
+)
 from samedraw.kernels.gpu.matmul_tiles import choose_tile
 from samedraw.kernels.layer_types import Activation, Weight
 
@@ -95,11 +101,13 @@ def _matmul_kernel(
     for k in range(0, inputs, BLOCK_K):
         x_tile = _load_tile(x, first_row, rows, k, inputs, BLOCK_M, BLOCK_K, BULK, "")
         weight_tile = _load_tile(weight, first_line, lines, k, inputs, BLOCK_N, BLOCK_K, BULK, "evict_first")
-        start_next_kernel_if(inputs - k <= BLOCK_K + ONE_WAVE * _LEAD_INPUTS, OVERLAP)
+        if ONE_WAVE:
+            start_next_kernel_if(inputs - k <= BLOCK_K + _LEAD_INPUTS)
         if TRANSPOSED:
             total = tl.dot(weight_tile, x_tile.T, total, input_precision="ieee")
         else:
             total = tl.dot(x_tile, weight_tile.T, total, input_precision="ieee")
+    start_next_kernel(OVERLAP)
     if TRANSPOSED:
         total = total.T
 

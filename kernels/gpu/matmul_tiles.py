@@ -60,8 +60,6 @@ def _few_rows_tile(rows: int, lines: int, inputs: int, multiprocessors: int) -> 
     if programs > multiprocessors:
         depth, stages = (128, 3) if height < 64 else (64, 4)
         return Tile(height, 128, depth, warps=4, stages=stages, transposed=True, bulk=True)
-    if height == 16 and 4 * programs <= multiprocessors:
-        return Tile(16, 16, 512, warps=2, stages=6)
     while height > 16 and 3 * programs <= multiprocessors:
         height, programs = height // 2, 2 * programs
     if 3 * programs > 2 * multiprocessors:
