@@ -1,5 +1,6 @@
 """Seeded requests, and the timing of an engine's steps."""
 
+import gc
 import time
 import uuid
 from collections import defaultdict
@@ -44,6 +45,7 @@ class Run:
 
 def run(engine: Engine, requests: list[SequenceRequest], tail: int = 0) -> Run:
     """An answer's last `tail` tokens are not timed: rounds are cut short there."""
+    gc.freeze()  # as a worker does
     result, finished, last = Run(), False, time.perf_counter()
     for request in requests:
         engine.add(request)
@@ -64,4 +66,5 @@ def run(engine: Engine, requests: list[SequenceRequest], tail: int = 0) -> Run:
             result.tokens += sum(len(update.token_ids) for update in updates)
         longest = max((len(result.answers[update.id]) for update in updates), default=0)
         finished = finished or longest >= requests[0].max_tokens - tail or any(update.finish for update in updates)
+    gc.unfreeze()
     return result
