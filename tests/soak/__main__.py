@@ -21,7 +21,7 @@ def main():
     parser.add_argument("--fault-seconds", type=float, default=60)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    plan = Plan(arguments.requests, 300, 2, FAULTS, arguments.fault_seconds, seed=arguments.seed)
+    plan = Plan(distinct=300, callers=128, ranks=2, faults=FAULTS, **vars(arguments))
 
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
     print(f"The server's log is {folder / 'log'}. It is kept if the soak fails.", flush=True)

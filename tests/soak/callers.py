@@ -15,6 +15,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from samedraw.protos import inference_pb2 as pb
 
 GARBAGE = b"\xff{not a message"
+NARROW_CHANNEL = [
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1024),
+]
 FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
 CODES = {400: "INVALID_ARGUMENT", 404: "NOT_FOUND", 412: "FAILED_PRECONDITION", 503: "UNAVAILABLE"}
 
@@ -49,14 +54,12 @@ class Choice:
 
 class GrpcCaller:
     def __init__(self, address):
-        self._wide = grpc.aio.insecure_channel(address)
-        self._narrow = grpc.aio.insecure_channel(
-            address, [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
-        )
+        self._address, self._channel = address, grpc.aio.insecure_channel(address)
 
     async def chunks(self, request, stream, deadline=None, narrow=False):
         """Each is a list of (index, text, token ids, logprobs, finish reason). `narrow` keeps the buffers small."""
-        channel, data = self._narrow if narrow else self._wide, _as_message(request) if request else GARBAGE
+        channel = grpc.aio.insecure_channel(self._address, NARROW_CHANNEL) if narrow else self._channel
+        data = _as_message(request) if request else GARBAGE
         method = channel.unary_stream if stream else channel.unary_unary
         path = "/samedraw.v1.Inference/Generate" + "Stream" * stream
         call = method(path, response_deserializer=pb.GenerateResponse.FromString)(data, timeout=deadline)
@@ -70,9 +73,11 @@ class GrpcCaller:
             raise CallError(error.code().name, error.details()) from None
         finally:
             call.cancel()
+            if narrow:
+                await channel.close()
 
     async def close(self):
-        await asyncio.gather(self._wide.close(), self._narrow.close())
+        await self._channel.close()
 
 
 def _as_message(request):

@@ -16,9 +16,10 @@ from tests.soak.traffic import STALLED_READER_SECONDS, Traffic, quiet_answers
 from tests.soak.workload import CONTEXT, Workload
 
 STALL_SECONDS = 5
+KV_TOKENS_PER_CALLER = 20  # on each replica: well under half of what the open requests need
 FLAGS = [
     *("--device", "cpu", "--replicas", 2, "--draft-placement", "remote", "--draft-tokens", 3),
-    *("--max-model-len", CONTEXT, "--kv-cache-tokens", 4 * CONTEXT),
+    *("--max-model-len", CONTEXT),
     *("--stall-timeout", STALL_SECONDS, "--stalled-reader-timeout", STALLED_READER_SECONDS),
 ]
 HELD = ("open_requests", "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
@@ -30,10 +31,10 @@ class Plan:
 
     requests: int
     distinct: int
+    callers: int
     ranks: int
     faults: tuple[Fault, ...]
     fault_seconds: float
-    callers: int = 48
     seed: int = 0
 
 
@@ -52,7 +53,8 @@ class Record:
 
 async def soak(plan, model, drafter, log):
     workload = Workload(plan.seed, plan.distinct)
-    with Server(log, model, "--drafter", drafter, "-tp", plan.ranks, *FLAGS) as server:
+    sizes = "-tp", plan.ranks, "--kv-cache-tokens", KV_TOKENS_PER_CALLER * plan.callers
+    with Server(log, model, "--drafter", drafter, *sizes, *FLAGS) as server:
         answers = await quiet_answers(model, workload.cases)
         server.wait_until_ready()
         async with contextlib.AsyncExitStack() as stack:

@@ -5,7 +5,12 @@ from tests.soak.run import Plan, soak
 from tests.soak.verdict import findings
 
 SHORT = Plan(
-    requests=600, distinct=51, ranks=1, faults=(Fault("rank 0", True), Fault("drafter", False)), fault_seconds=5
+    requests=600,
+    distinct=51,
+    callers=48,
+    ranks=1,
+    faults=(Fault("rank 0", True), Fault("drafter", False)),
+    fault_seconds=5,
 )
 
 

@@ -109,7 +109,7 @@ class Workload:
             request = flaw and {"prompt": "the", "max_tokens": 4} | flaw
         elif draw.random() < 0.5:  # the same answer, but new to every cache
             request = request | {"cache_salt": f"{draw.getrandbits(64):x}"}
-        return Call(case, request, protocol, manner, draw.randint(1, 4), 10 ** draw.uniform(-2.5, 0), refusal)
+        return Call(case, request, protocol, manner, draw.randint(1, 4), 10 ** draw.uniform(-2.5, 0.7), refusal)
 
     def _case(self, kind):
         draw = self._random
