@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from samedraw.kernels.cpu import packing
+from samedraw.kernels.cpu import extension, packing
 from samedraw.kernels.cpu.layers import (
     attention,
     embed,
@@ -32,8 +32,13 @@ _LEAST_ROUNDED = 1 << 18  # fewer weights are read in about the time of a call, 
 
 
 def pack(weight: Tensor) -> Weight:
-    return packing.pack(weight) if weight.numel() < _LEAST_ROUNDED else packing.pack_int8(weight)
+    return packing.pack_int8(weight) if _rounding_pays(weight) else packing.pack(weight)
 
 
 def pack_gated(gate: Tensor, up: Tensor) -> Weight:
-    return packing.pack_gated(gate, up) if gate.numel() < _LEAST_ROUNDED else packing.pack_int8(gate, up)
+    return packing.pack_int8(gate, up) if _rounding_pays(gate) else packing.pack_gated(gate, up)
+
+
+def _rounding_pays(matrix: Tensor) -> bool:
+    """The portable build takes longer to widen int8 than to read 16 bits."""
+    return matrix.numel() >= _LEAST_ROUNDED and extension.native.BUILD != "portable"

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from samedraw.kernels.cpu import draft_layers, layers
+from samedraw.kernels.cpu import draft_layers, extension, layers
 from samedraw.kernels.cpu.packing import pack_int8
 from samedraw.kernels.reference import layers as reference
 from tests.kernels.cpu_builds import assert_same_bits, cpu_build  # noqa: F401
@@ -40,7 +40,8 @@ def test_a_row_has_the_same_bits_in_any_batch():
         assert_same_bits(layers.matmul(x[:count], weight), whole[:count])
 
 
-@pytest.mark.parametrize(("side", "dtype"), [(64, torch.bfloat16), (576, torch.int8)], ids=str)
-def test_a_draft_model_has_only_its_large_matrices_rounded(side, dtype):
+@pytest.mark.parametrize("side", [64, 576])
+def test_a_draft_model_is_rounded_only_where_that_is_faster(side):
     matrix = torch.randn(side, side).bfloat16()
+    dtype = torch.int8 if side == 576 and extension.native.BUILD != "portable" else torch.bfloat16
     assert draft_layers.pack(matrix).data.dtype == draft_layers.pack_gated(matrix, matrix).data.dtype == dtype

@@ -46,9 +46,7 @@ INLINE vec load_int8(const char *source) {
 #elif LANES == 8
     ivec numbers = (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)source));
 #else
-    uint32_t bytes;
-    memcpy(&bytes, source, sizeof bytes);
-    ivec numbers = (ivec)(uvec){bytes << 24, bytes << 16, bytes << 8, bytes} >> 24;
+    ivec numbers = {(int8_t)source[0], (int8_t)source[1], (int8_t)source[2], (int8_t)source[3]};
 #endif
     return __builtin_convertvector(numbers, vec);
 }
