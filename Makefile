@@ -15,7 +15,7 @@ FROM ?= wheel
 env: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml $(wildcard setup.py kernels/cpu/native/*)
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)'
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
