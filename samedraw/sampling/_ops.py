@@ -1,6 +1,6 @@
 """The kernels as torch custom ops, which `torch.compile` takes whole."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -16,6 +16,7 @@ from samedraw.kernels.sampling_types import Draws, SamplingKernels
 _INTEGERS = ("keys", "offsets", "top_k", "key_step", "from_probs", "joint", "no_token")
 _REALS = ("temperature", "top_p", "min_p")
 _FIELDS = (*_INTEGERS, *_REALS, "source_rows")
+_LIBRARY = torch.library.Library("samedraw", "FRAGMENT")
 
 
 def flatten(draws: Draws, **changes: int) -> tuple[list[Tensor | None], list[int], list[float]]:
@@ -32,6 +33,18 @@ def _unflatten(tensors: list[Tensor | None], integers: list[int], reals: list[fl
     return Draws(**fields)
 
 
+def _op(*mutated: str) -> Callable[[Callable[..., Any]], Any]:
+    """`torch.library.custom_op` would import the compiler at the first call, which takes seconds."""
+
+    def register(function: Callable[..., Any]) -> Any:
+        name = function.__name__
+        _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=mutated))
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        return getattr(torch.ops.samedraw, name).default
+
+    return register
+
+
 @contextmanager
 def _kernels_for(values: Tensor) -> Iterator[SamplingKernels]:
     if not values.is_cuda and not values.is_cpu:
@@ -40,7 +53,7 @@ def _kernels_for(values: Tensor) -> Iterator[SamplingKernels]:
         yield sampling_kernels(values.device)
 
 
-@torch.library.custom_op("samedraw::sample", mutates_args=())
+@_op()
 def sample(
     values: Tensor, tensors: list[Tensor | None], integers: list[int], reals: list[float], check_nan: bool
 ) -> Tensor:
@@ -51,12 +64,12 @@ def sample(
         return kernels.sample(values, draws)
 
 
-@sample.register_fake
+@torch.library.register_fake(sample)
 def _(values: Tensor, tensors: list[Tensor | None], integers: list[int], reals: list[float], check_nan: bool) -> Tensor:
     return values.new_empty((values if tensors[-1] is None else tensors[-1]).shape[0], dtype=torch.int32)
 
 
-@torch.library.custom_op("samedraw::token_logprobs", mutates_args=())
+@_op()
 def token_logprobs(
     values: Tensor, tensors: list[Tensor | None], integers: list[int], reals: list[float], tokens: Tensor
 ) -> Tensor:
@@ -64,12 +77,12 @@ def token_logprobs(
         return kernels.token_logprobs(values, tokens, _unflatten(tensors, integers, reals))
 
 
-@token_logprobs.register_fake
+@torch.library.register_fake(token_logprobs)
 def _(values: Tensor, tensors: list[Tensor | None], integers: list[int], reals: list[float], tokens: Tensor) -> Tensor:
     return values.new_empty(tokens.shape, dtype=torch.float32)
 
 
-@torch.library.custom_op("samedraw::filter_probs_into", mutates_args=("out",))
+@_op("out")
 def filter_probs_into(
     values: Tensor, tensors: list[Tensor | None], integers: list[int], reals: list[float], out: Tensor
 ) -> None:
@@ -77,13 +90,18 @@ def filter_probs_into(
         kernels.filtered_probs(values, _unflatten(tensors, integers, reals), out)
 
 
-@torch.library.custom_op("samedraw::filtered_logits", mutates_args=())
+@torch.library.register_fake(filter_probs_into)
+def _(values: Tensor, tensors: list[Tensor | None], integers: list[int], reals: list[float], out: Tensor) -> None:
+    pass
+
+
+@_op()
 def filtered_logits(values: Tensor, tensors: list[Tensor | None], integers: list[int], reals: list[float]) -> Tensor:
     with _kernels_for(values) as kernels:
         return kernels.filtered_logits(values, _unflatten(tensors, integers, reals))
 
 
-@filtered_logits.register_fake
+@torch.library.register_fake(filtered_logits)
 def _(values: Tensor, tensors: list[Tensor | None], integers: list[int], reals: list[float]) -> Tensor:
     return values.new_empty(values.shape)
 
@@ -97,7 +115,7 @@ def trip_counter(device: torch.device) -> Tensor:
         return thread.submit(lambda: torch.zeros(1, dtype=torch.int64).to(device)).result()
 
 
-@torch.library.custom_op("samedraw::verify_chains", mutates_args=())
+@_op()
 def verify_chains(
     target: Tensor, tensors: list[Tensor | None], integers: list[int], reals: list[float], tokens: Tensor, draft: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -109,7 +127,7 @@ def verify_chains(
     return chains, accepted, coins_won
 
 
-@verify_chains.register_fake
+@torch.library.register_fake(verify_chains)
 def _(
     target: Tensor, tensors: list[Tensor | None], integers: list[int], reals: list[float], tokens: Tensor, draft: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -169,6 +169,7 @@ def test_empty_batches_and_chains_without_drafts_work(device):
         ({"out": torch.zeros(2)}, "out must be torch.int32"),
         ({"logits": torch.zeros(5)}, "rows, vocabulary"),
         ({"logits": torch.zeros(2, 0)}, "vocabulary of logits"),
+        ({"logits": torch.zeros(1, 1).expand(2, 2**22 + 1)}, "from 1 to 4194304"),
     ],
 )
 def test_bad_arguments_are_refused_with_their_cause(arguments, cause):
@@ -176,10 +177,10 @@ def test_bad_arguments_are_refused_with_their_cause(arguments, cause):
         sampling.top_k_top_p_sampling_from_logits(**{"logits": torch.zeros(2, 5), "top_k": 3, "top_p": 0.9} | arguments)
 
 
-def test_sampling_on_the_cpu_needs_neither_ray_nor_triton():
+def test_sampling_on_the_cpu_needs_no_ray_triton_or_compiler():
     program = """
 import sys
-sys.modules.update(ray=None, triton=None)
+sys.modules.update({"ray": None, "triton": None, "torch._dynamo": None})
 import torch, samedraw.sampling
 print(samedraw.sampling.sampling_from_probs(torch.eye(3)).tolist())
 """
