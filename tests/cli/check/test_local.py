@@ -1,26 +1,31 @@
 import dataclasses
 import functools
+import math
+import random
 
 import numpy as np
 import pytest
 
 from samedraw.cli.check.local import command, plan
-from samedraw.cli.check.local.reference import describe_difference
+from samedraw.cli.check.local.correctness import judge_frequencies
+from samedraw.cli.check.local.reference import Answer, describe_difference
 from samedraw.cli.check.local.work import Case, Work
-from samedraw.client import Choice
+from samedraw.client import Choice, Reply
 from samedraw.cluster.settings import parse_settings
 from samedraw.workers.config import StartupError
+from samedraw.workers.drafters.ngram import NgramHints
 from samedraw.workers.engine import Engine
 from samedraw.workers.models.rope import Rope
 from tests.cli.check.in_process import in_process_server
 
 REPEATING = ["batches", "prefix-cache", "drafters", "chunked-prefill", "preemption"]
-SMALL = ["--max-model-len", 256, "--kv-cache-tokens", 8192]
+SMALL = ["--max-model-len", 256, "--kv-cache-tokens", 8192, "--max-num-seqs", 4]
 
 
 @pytest.fixture
 def local(check, tiny_model, monkeypatch):
     monkeypatch.setattr(command, "own_server", in_process_server)
+    monkeypatch.setattr("samedraw.cli.check.local.work._CPU_ANSWER_TOKENS", 20)  # more than a page
     return functools.partial(check, tiny_model, *SMALL)
 
 
@@ -39,7 +44,7 @@ def spoil(monkeypatch, when):
 
 
 def test_the_real_service_passes_with_a_worker_killed_halfway(check, tiny_model, tmp_path):
-    (tmp_path / "config.yaml").write_text(f"model: {tiny_model}\ndrafter: none\ndevice: cpu\nkv-cache-tokens: 4096\n")
+    (tmp_path / "config.yaml").write_text(f"model: {tiny_model}\ndrafter: none\ndevice: cpu\ncpu-threads: 1\n")
     table = check("--config", tmp_path / "config.yaml", "--only", "failover")
     assert (table.status, table.rows) == (0, [("one at a time", "reference"), ("a killed worker", "pass")])
     assert table.says(r"process \d+ was killed with [1-7] of the answers half written")
@@ -49,30 +54,34 @@ def test_a_sound_engine_passes_every_row_with_proof_of_its_condition(local, good
     table = local("--drafter", good_drafter, "--draft-tokens", 3, "--only", *REPEATING)
     assert table.status == 0
     assert table.says(
-        r"With --drafter none .* 16 at once pass 1.00 [\d.]+ [\d.]+ sequences a step"
-        r" As given .* one at a time pass [23]\.\d\d [\d.]+ [1-9]\d+ of \d+ drafts accepted"
+        r"With --drafter none .* 4 at once pass 1.00 [\d.]+ [234] were seen to run together"
+        r" As given .* one at a time pass [1-3]\.\d\d [\d.]+ [1-9]\d+ of \d+ drafts accepted"
         r" .* prefix-cache hits pass .* [1-9]\d+ of \d+ prompt tokens were cached"
-        r" With --draft-tokens auto .* chunked prefill pass .* a prompt of 224 tokens took 4 steps"
-        r" preemption pass .* [1-9]\d* preemptions"
+        r" With --draft-tokens auto .* chunked prefill pass .* a prompt of 236 tokens took 5 steps"
+        r" preemption pass .* [1-9]\d* preemptions among 6 choices"
         r" With --drafter ngram --draft-tokens 7 --cpu-threads 1 one at a time pass"
     ), table.out
 
 
 def test_each_fault_of_an_engine_fails_the_row_that_meets_it(local, monkeypatch):
-    def is_faulty(engine, update):
-        return engine.stats().preemptions or (update.cached_tokens and engine.info.drafter == "none")
-
-    spoil(monkeypatch, is_faulty)
+    spoil(monkeypatch, lambda engine, update: engine.stats().preemptions or update.cached_tokens)
     table = local("--drafter", "none", "--only", "prefix-cache", "chunked-prefill", "preemption")
     assert (table.status, table.named("FAIL")) == (3, ["prefix-cache hits", "preemption"])
     assert table.says(r'"greedy" at token 0 has the logprob \S+ \(0x\w{8}\), not \S+ \(0x\w{8}\), and its tokens are')
 
 
 def test_bits_that_move_with_the_batch_or_a_draft_are_found(local, monkeypatch):
-    spoil(monkeypatch, lambda engine, update: engine.stats().running > 3 or update.accepted)
-    table = local("--drafter", "none", "--only", "batches", "drafters")
-    assert table.named("pass") == ["3 at once"]
-    assert table.named("FAIL")[0] == "16 at once" and table.named("FAIL")[-2:] == ["one at a time", "16 at once"]
+    def is_faulty(engine, update):
+        return engine.stats().running > 1 if engine.info.drafter == "none" else update.accepted
+
+    spoil(monkeypatch, is_faulty)
+    table = local("--draft-tokens", 3, "--max-num-seqs", 2, "--only", "batches")
+    assert table.rows == [("one at a time", "reference"), ("2 at once", "FAIL"), ("2 at once", "FAIL")]
+
+
+def test_a_drafter_that_crashes_fails_though_the_answers_hold(local, monkeypatch):
+    monkeypatch.setattr(NgramHints, "continuation", lambda *_: 1 / 0)
+    assert local("--draft-tokens", 3, "--only", "prefix-cache").says("FAIL .* the drafter failed by itself")
 
 
 def test_a_condition_that_did_not_happen_is_not_a_pass(local, monkeypatch):
@@ -101,18 +110,22 @@ def test_an_engine_that_repeats_but_is_wrong_is_found(local, monkeypatch):
     assert table.named("FAIL") == ["not gibberish", "unseeded draws", "the same logprobs"]
 
 
-def test_the_rejection_verifier_is_held_to_its_own_promise(local, good_drafter, monkeypatch):
-    flags = ["--drafter", good_drafter, "--verifier", "rejection", "--load-format", "auto"]
+def test_the_rejection_verifier_is_held_to_its_own_promise(local, good_drafter):
+    flags = ["--drafter", good_drafter, "--verifier", "rejection"]
     table = local(*flags, "--only", "correctness", "prefix-cache", "chunked-prefill", "preemption")
     assert table.named("FAIL") == ["not gibberish"] and not table.named("inconclusive")
+    assert {"audit in one prefill", "the same logprobs"} < set(table.named("pass"))
     assert table.says("tokens that fit their logprobs .* only greedy answers count")
 
-    def too_sharp(engine, request, add=Engine.add):
-        sampling = dataclasses.replace(request.sampling, temperature=request.sampling.temperature / 3)
-        add(engine, dataclasses.replace(request, sampling=sampling))
 
-    monkeypatch.setattr(Engine, "add", too_sharp)
-    assert local(*flags, "--only", "correctness").says("unseeded draws FAIL .* too sharp")
+@pytest.mark.parametrize(("sharpness", "evidence"), [(1, "fit their"), (2, "too sharp"), (0.4, "too flat")])
+def test_draws_are_judged_against_their_logprobs(sharpness, evidence):
+    alternatives = [(token, -float(token)) for token in range(20)]
+    weights = [math.exp(logprob * sharpness / 1.5) for _, logprob in alternatives[:8]]
+    choice = Choice(
+        0, 0, token_ids=random.Random(0).choices(range(8), weights, k=256), top_logprobs=[alternatives] * 256
+    )
+    assert evidence in judge_frequencies([Answer(None, Reply("", "", 0, "", choices=[choice]))]).evidence
 
 
 def test_a_size_that_does_not_fit_is_skipped_and_one_that_breaks_fails(local, monkeypatch):

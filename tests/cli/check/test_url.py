@@ -121,6 +121,12 @@ def test_the_chance_against_a_control_is_that_of_every_way_to_deal_the_pool():
     assert chance.against_control(texts, control) == sum(distinct <= 2 for distinct in hands) / len(hands)
 
 
+@pytest.mark.parametrize("text", ["", "Done."])
+def test_answers_that_read_alike_over_other_hidden_tokens_are_no_collapse(text):
+    groups = [[Sample(text, (-20.0 - index,), -20.0 - index) for index in range(24)]]
+    assert judge(groups, groups).result is Result.INCONCLUSIVE
+
+
 @pytest.mark.parametrize("best", [0.5, 0.9, 0.97, 0.995])
 @pytest.mark.parametrize("min_p", [0.0, 0.1])
 def test_healthy_samples_never_fail_even_under_a_filter_that_the_logprobs_hide(best, min_p):

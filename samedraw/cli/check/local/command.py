@@ -21,7 +21,7 @@ from samedraw.cli.own_server import OwnServer, own_server
 from samedraw.client import AsyncClient, ModelInfo, RequestError
 from samedraw.cluster.flags import FLAGS
 from samedraw.cluster.settings import Settings, as_flag, parse_settings
-from samedraw.workers.checkpoint import with_named_target
+from samedraw.workers.checkpoint import locate, with_named_target
 from samedraw.workers.config import StartupError
 
 _DOES_NOT_FIT = re.compile(r"^too little memory|are free on \d+ node|more than the model's \d+ attention heads")
@@ -32,6 +32,8 @@ def check_locally(
 ) -> None:
     given = parse_settings(values, config_file)
     given = dataclasses.replace(given, engine=with_named_target(given.engine))
+    if given.engine.drafter not in ("none", "ngram"):
+        locate(given.engine.drafter, weights=False)  # or a misspelt name would show only after the first server
     report.begin(_heading(given, plan.baseline(given)))
     with own_server(_values(given, plan.baseline(given))) as server:
         gpus = 0 if given.engine.device == "cpu" else int(server.resources.get("GPU", 0))
@@ -122,7 +124,7 @@ def _only(topics: Collection[str], stage: Stage) -> Stage:
 
 def _values(given: Settings, changes: Changes) -> dict[str, Any]:
     """The check's servers listen on loopback and get only its own requests, so the network's settings are left out."""
-    values = {}
+    values: dict[str, Any] = {}
     for part in (given, given.http, given.gateway, given.engine):
         values |= {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
     return {name: values[name] for topic, names in FLAGS.items() if topic != "network" for name in names} | changes

@@ -62,7 +62,7 @@ async def unseeded_draws(session: Session) -> Finding:
     answers = (await session.send([case] * 8, at_once=4)).answers
     if len(seeds := {answer.choice.seed for answer in answers}) < len(answers):
         return Finding(Result.FAIL, f"{len(answers)} requests with no seed were given only {len(seeds)} seeds")
-    return _judge_frequencies(answers) if session.rejection else _judge_noise(answers)
+    return judge_frequencies(answers) if session.rejection else _judge_noise(answers)
 
 
 def _judge_noise(answers: list[Answer]) -> Finding:
@@ -88,7 +88,7 @@ def _judge_noise(answers: list[Answer]) -> Finding:
     return Finding(Result.PASS if checked else Result.INCONCLUSIVE, evidence)
 
 
-def _judge_frequencies(answers: list[Answer]) -> Finding:
+def judge_frequencies(answers: list[Answer]) -> Finding:
     """A likelihood ratio against sharper and flatter distributions. For true draws it seldom grows (Ville)."""
     log_ratios, checked = dict.fromkeys(_OTHER_SHARPNESSES, 0.0), 0
     for answer in answers:

@@ -69,8 +69,9 @@ def stages(given: Settings, hardware: Hardware, work: Work) -> Iterator[Stage]:
     own.append(Trial("failover", "a killed worker", partial(killed_worker, kind="TargetWorker")))
     if changes := baseline(given):
         yield Stage(changes, plain)
-        # Under the rejection verifier this row gives the sampled answers their reference.
-        alone = Trial("drafters" if given.engine.verifier == "match" else None, "one at a time", conditions.alone)
+        alone = Trial("drafters", "one at a time", conditions.alone)
+        if given.engine.verifier == "rejection":
+            alone = Trial(None, alone.name, conditions.alone_under_rejection)
         yield Stage({}, [alone, *batches[:1], *batches[1:][-1:], *own])
     else:
         yield Stage({}, plain + own)

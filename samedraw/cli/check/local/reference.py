@@ -23,19 +23,21 @@ class Reference:
     """The rejection verifier draws other tokens, so its sampled answers have references of their own."""
 
     def __init__(self) -> None:
-        self._first: dict[tuple[str, bool], Answer] = {}
+        self._first: dict[tuple[str, int | None, bool], Answer] = {}
 
     def differences(self, answers: Iterable[Answer], rejection: bool) -> list[str]:
-        """One for each answer that is not the first of its kind."""
+        """One for each choice that departs from the first with its request and seed, which must have come alone."""
         found = []
         for answer in answers:
-            first = self._first.setdefault((answer.case.name, rejection and not answer.case.greedy), answer)
-            if difference := describe_difference(first.choice, answer.choice):
-                found.append(f'"{answer.case.name}" {difference}')
+            for choice in answer.reply.choices:
+                seed, own_draws = (None, False) if answer.case.greedy else (choice.seed, rejection)
+                first = self._first.setdefault((answer.case.name, seed, own_draws), answer)
+                if difference := describe_difference(first.choice, choice):
+                    found.append(f'"{answer.case.name}" {difference}')
         return found
 
     def answers(self) -> list[Answer]:
-        return [answer for (_, rejection), answer in self._first.items() if not rejection]
+        return [answer for (*_, own_draws), answer in self._first.items() if not own_draws]
 
 
 def describe_difference(expected: Choice, got: Choice) -> str | None:

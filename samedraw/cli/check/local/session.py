@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -58,7 +59,7 @@ class Session:
     async def answer(self, case: Case, salt: str | None = None, chunks: list[Reply] | None = None) -> Answer:
         """With no `salt` it finds nothing in the prefix cache. `chunks` fills as they come."""
         chunks = [] if chunks is None else chunks
-        options = case.options | {"cache_salt": salt or uuid.uuid4().hex}
+        options: dict[str, Any] = case.options | {"cache_salt": salt or uuid.uuid4().hex}
         async with contextlib.aclosing(self.client.stream(case.prompt, **options)) as stream:
             async for chunk in stream:
                 chunks.append(chunk)
@@ -79,11 +80,11 @@ class Session:
             answers = await asyncio.gather(*map(send_one, cases))
             seconds = time.perf_counter() - started
         after = await self.metrics()
-        counted = [int(sum(after[name].values()) - sum(before[name].values())) for name in _TOTALS]
+        steps, preemptions, failures = (int(sum(after[name].values()) - sum(before[name].values())) for name in _TOTALS)
         steps_before, steps_after = before["engine_steps_total"], after["engine_steps_total"]
         # Failover would hide a crash. A rebuilt replica counts from 0 again.
         lost = self.workers() != workers or any(steps_after.get(name, -1) < n for name, n in steps_before.items())
-        return Run(answers, seconds, *counted, worker_lost=lost)  # type: ignore[misc]
+        return Run(answers, seconds, steps, preemptions, failures, lost)
 
     def judge(self, run: Run, evidence: str, happened: bool = True, result: Result = Result.PASS) -> Finding:
         """Equal answers count for nothing unless the row's condition `happened`."""
@@ -93,7 +94,8 @@ class Session:
             evidence += "; the rejection verifier may then draw anew, so only greedy answers count"
         if differences := self.reference.differences(answers, self.rejection):
             result = Result.FAIL
-            evidence = f"{len(differences)} of {len(answers)} answers differ ({evidence}). {differences[0]}."
+            compared = sum(len(answer.reply.choices) for answer in answers)
+            evidence = f"{len(differences)} of {compared} answers differ ({evidence}). {differences[0]}."
         elif run.worker_lost or run.drafter_failures:
             result = Result.FAIL
             evidence = f"{'a worker' if run.worker_lost else 'the drafter'} failed by itself; its error is in the log"

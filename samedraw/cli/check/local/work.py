@@ -8,6 +8,8 @@ from samedraw.cli.inputs import InputError
 from samedraw.client import AsyncClient, RequestError
 
 _LEAST_CONTEXT = 128
+_GPU_ANSWER_TOKENS = 64
+_CPU_ANSWER_TOKENS = 32
 _MEDIUM_TOKENS = 600  # past two of attention's spans
 _LONG_TOKENS = 4500  # past the usual sliding windows, and two of a GPU's prefill chunks
 # Spelled out, so that the model's own defaults change nothing.
@@ -63,7 +65,7 @@ class Work:
 async def make_work(client: AsyncClient, context: int, on_gpu: bool) -> Work:
     if context < _LEAST_CONTEXT:
         raise InputError(f"the check needs a context of at least {_LEAST_CONTEXT} tokens, but it is {context}")
-    answer_tokens = 64 if on_gpu else 32
+    answer_tokens = _GPU_ANSWER_TOKENS if on_gpu else _CPU_ANSWER_TOKENS
     room = context - answer_tokens
 
     def case(name: str, prompt: list[int], seed: int, **options: Any) -> Case:

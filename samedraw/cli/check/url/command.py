@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable, Callable
 from functools import partial
 
-from samedraw.cli.check.report import Report
+from samedraw.cli.check.report import Finding, Report
 from samedraw.cli.check.url import repeats
 from samedraw.cli.check.url.endpoint import Endpoint
 from samedraw.cli.check.url.requests import CHOICES, finding_for
@@ -14,7 +15,7 @@ from samedraw.cli.openai_client import OpenAIClient
 from samedraw.cli.request_failed import RequestFailed
 from samedraw.cli.terminal import one_line
 
-_REPEATS = {
+_REPEATS: dict[str, Callable[[Endpoint], Awaitable[Finding]]] = {
     "a seed": repeats.seeds_repeat,
     f"a seed with n={CHOICES}": repeats.choices_repeat,
     "greedy, under load": partial(repeats.same_under_load, temperature=0),

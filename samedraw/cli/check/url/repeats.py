@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import zip_longest
+from typing import Any
 
 from samedraw.cli.bench.prompts import QUESTIONS
 from samedraw.cli.check.report import Finding, Result
@@ -53,7 +54,7 @@ async def choices_repeat(endpoint: Endpoint) -> Finding:
     return Finding(Result.PASS, f"{len(first)} choices, twice")
 
 
-async def same_under_load(endpoint: Endpoint, **sampling: float) -> Finding:
+async def same_under_load(endpoint: Endpoint, **sampling: Any) -> Finding:
     prompts = QUESTIONS[:_WATCHED]
     watched: list[Request] = [
         partial(endpoint.ask, prompt, _WATCHED_TOKENS, logprobs=True, **sampling) for prompt in prompts

@@ -1,8 +1,9 @@
 """Whether samples that should be independent are. Each way of asking for them is a control for the others."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
+from itertools import chain
 
 from samedraw.cli.check.report import Finding, Result
 from samedraw.cli.check.url import chance
@@ -16,6 +17,7 @@ Groups = list[list[Sample]]  # the samples within each should be independent
 _SAMPLES = 24
 _FALSE_ALARMS = 1e-6  # for each test
 _LOGPROB_FALSE_ALARMS = 1e-9  # less, since a server's default penalties may not show in its logprobs
+_SAME_TOKENS = 2.0  # how far rounding and the batch may move the log chance of one answer
 _VARIED = 0.75  # the share of distinct texts from which no collapse can be hiding
 
 
@@ -55,13 +57,20 @@ def judge(groups: Groups, everything: Groups) -> Finding:
 
 
 def _proofs_of_collapse(group: list[Sample], everything: Groups) -> Iterator[str]:
-    scored = [(each.most_log_chance, each.text) for other in everything for each in other if each.logprobs]
-    highest = {text: bound for bound, text in sorted(scored) if bound is not None}
-    if (bound := chance.against_logprobs(_texts(group), highest)) < _LOGPROB_FALSE_ALARMS:
+    if (bound := chance.against_logprobs(_texts(group), _most_log_chances(everything))) < _LOGPROB_FALSE_ALARMS:
         yield f"By the server's own logprobs, the chance of that is under {max(bound, 1e-99):.0e}"
     for control in everything:
         if control is not group and (p := chance.against_control(_texts(group), _texts(control))) < _FALSE_ALARMS:
             yield f"Asked another way it gave {_distinct(control)} distinct of {len(control)}: a chance of {p:.0e}"
+
+
+def _most_log_chances(everything: Groups) -> dict[str, float]:
+    """Not for a text that hides other tokens, such as reasoning: many answers then read the same."""
+    bounds = defaultdict(list)
+    for sample in chain(*everything):
+        if sample.text.strip() and sample.most_log_chance is not None:
+            bounds[sample.text].append(sample.most_log_chance)
+    return {text: max(each) for text, each in bounds.items() if max(each) - min(each) < _SAME_TOKENS}
 
 
 async def _separately(endpoint: Endpoint, requests: list[dict], at_once: int) -> Groups:
