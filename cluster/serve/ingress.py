@@ -12,11 +12,12 @@ import ray
 from google.protobuf.message import Message
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from ray import serve
+from ray.serve._private.constants import DEFAULT_GRPC_SERVER_OPTIONS
 from starlette.types import ASGIApp
 
 from samedraw.cluster.gateway.errors import RequestError
 from samedraw.cluster.grpc_api.health import HealthServicer
-from samedraw.cluster.grpc_api.server import inference_handlers
+from samedraw.cluster.grpc_api.server import PENDING_CALL_OPTIONS, inference_handlers
 from samedraw.cluster.grpc_api.servicer import InferenceServicer
 from samedraw.cluster.http_api.app import create_app
 from samedraw.cluster.logs import configure_logging
@@ -45,6 +46,7 @@ class Ingress:
             raise StartupError("$SAMEDRAW_API_KEY is set on another node of this cluster, but not on this one")
         configure_logging(settings.log_level)
         logging.getLogger("ray.serve").addFilter(_is_not_a_refusal)
+        DEFAULT_GRPC_SERVER_OPTIONS.extend(PENDING_CALL_OPTIONS.items())  # Serve has no setting for them
         service = await self._running.enter_async_context(
             open_service(settings, ray.util.get_current_placement_group())
         )
