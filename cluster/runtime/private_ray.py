@@ -1,7 +1,9 @@
 """A Ray of the server's own: on loopback, behind a fresh token, and gone when the server is."""
 
 import contextlib
+import functools
 import json
+import logging
 import os
 import secrets
 import signal
@@ -13,21 +15,31 @@ import psutil
 from samedraw.cluster.children import start_child
 from samedraw.workers.config import StartupError
 
+logger = logging.getLogger(__name__)
+
+_TRIES = 3  # Ray gives its agents a short, fixed time, which a throttled machine with cold caches can miss
+
 
 class PrivateRay:
     """Starts a node in the background. `options` are Ray's node parameters, such as `num_cpus`."""
 
     def __init__(self, **options: Any) -> None:
         _confine_to_loopback()
-        self._keeper = start_child("samedraw.cluster.runtime.ray_node", json.dumps(options))
+        self._start_keeper = functools.partial(start_child, "samedraw.cluster.runtime.ray_node", json.dumps(options))
+        self._keeper = self._start_keeper()
 
     def wait_for_address(self) -> str:
-        assert self._keeper.stdout
-        with self._keeper.stdout as reply:
-            address = reply.readline().strip()
-        if not address:
-            raise StartupError("the private Ray did not start; its error is above")
-        return address
+        for tries_left in reversed(range(_TRIES)):
+            assert self._keeper.stdout and self._keeper.stdin
+            with self._keeper.stdout as reply:
+                if address := reply.readline().strip():
+                    return address
+            if self._keeper.wait() != os.EX_TEMPFAIL or not tries_left:
+                break
+            logger.warning("the private Ray was too slow to start, and is tried again")
+            self._keeper.stdin.close()
+            self._keeper = self._start_keeper()
+        raise StartupError("the private Ray did not start; its error is above")
 
     @property
     def alive(self) -> bool:

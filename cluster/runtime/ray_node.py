@@ -94,8 +94,10 @@ def main() -> None:
                 print(node.gcs_address, file=reply)
             while node.remaining_processes_alive():
                 time.sleep(1)
-        except Exception:
+        except Exception as error:
             _show_errors(folder)
+            if "timed out during startup" in str(error):
+                sys.exit(os.EX_TEMPFAIL)
             raise
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
