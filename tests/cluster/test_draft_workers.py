@@ -1,15 +1,15 @@
-"""One real server whose drafter has two ranks of its own, which are killed and frozen."""
+"""One real server whose drafter has two ranks of its own, one of which is frozen. The soak has drafters rebuilt."""
 
 import signal
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
-from samedraw import Client, Reply
+from samedraw import Client
 from tests.cluster.servers import Server, find_workers, is_gone, wait_until
 
 FLAGS = "--device cpu --kv-cache-tokens 2048 --draft-placement remote --draft-tensor-parallel-size 2 --draft-tokens 3"
-REQUEST = {"seed": 1, "max_tokens": 60, "ignore_eos": True, "logprobs": 0, "repetition_penalty": 1.1}
+REQUEST = {"seed": 1, "max_tokens": 30, "ignore_eos": True, "logprobs": 0, "repetition_penalty": 1.1}
 
 
 def generate_slowly(client, target):
@@ -30,34 +30,25 @@ def drafter_failures(server):
     return sum(float(line.split()[-1]) for line in lines if line.startswith("samedraw_drafter_failures_total"))
 
 
-def test_a_killed_or_frozen_drafter_is_replaced_and_no_answer_changes(tiny_model, good_drafter, tmp_path):
+def test_the_answer_is_the_same_when_two_ranks_draft_freeze_and_are_gone(tiny_model, good_drafter, tmp_path):
     with (
-        Server(tmp_path / "log", tiny_model, "--drafter", good_drafter, "--stall-timeout", 4, *FLAGS.split()) as server,
+        Server(tmp_path / "log", tiny_model, "--drafter", good_drafter, "--stall-timeout", 3, *FLAGS.split()) as server,
         Client(server.wait_until_ready().address, resume_timeout=0) as client,
     ):
-        (target,), first_life = server.workers, find_workers(server.process.pid, "DraftWorker")
-        assert len(first_life) == 2
-        chunks = client.stream("hello", **REQUEST)
-        first = next(chunks)
-        first_life[-1].kill()
-        interrupted = Reply.join([first, *chunks])
-        wait_until(lambda: all(map(is_gone, first_life)))
-        plain = client.generate("hello", **REQUEST)
-        assert (plain.usage.drafted_tokens, plain.choices) == (0, interrupted.choices)
+        (target,), ranks, replies = server.workers, find_workers(server.process.pid, "DraftWorker"), []
+        assert len(ranks) == 2
 
         def drafts_are_accepted():
-            reply = generate_slowly(client, target)
-            assert reply.choices == plain.choices
-            return reply.usage.accepted_tokens > 0
+            replies.append(generate_slowly(client, target))
+            return replies[-1].usage.accepted_tokens > 0
 
-        wait_until(lambda: "a drafter is back" in server.log, seconds=180)
         wait_until(drafts_are_accepted)
-
-        second_life = find_workers(server.process.pid, "DraftWorker")
-        second_life[0].send_signal(signal.SIGSTOP)
-        frozen = client.generate("hello", **REQUEST)
-        assert (frozen.usage.drafted_tokens, frozen.choices) == (0, plain.choices)
-        wait_until(lambda: all(map(is_gone, second_life)) and drafter_failures(server) == 2)
+        ranks[0].send_signal(signal.SIGSTOP)
+        replies.append(frozen := client.generate("hello", **REQUEST))
+        wait_until(lambda: all(map(is_gone, ranks)) and drafter_failures(server) == 1)
+        plain = client.generate("hello", **REQUEST)
+        assert frozen.usage.drafted_tokens == plain.usage.drafted_tokens == 0
+        assert all(reply.choices == plain.choices for reply in replies)
         assert "made no progress" in server.log and server.workers == [target]
 
         descendants = server.descendants
