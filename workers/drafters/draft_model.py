@@ -1,9 +1,12 @@
 """A second, smaller language model as the drafter."""
 
+from collections.abc import Callable
 from itertools import product
 
 import numpy as np
+from torch import Tensor
 
+from samedraw.kernels.layer_types import Rows
 from samedraw.workers.drafters.interface import DraftContext
 from samedraw.workers.execution.batch import Batch, Segments
 from samedraw.workers.execution.graphs import Stage
@@ -18,6 +21,11 @@ class DraftModel:
         self._model, self._context = model, context
         self._batch = Batch(context.state, context.draft_limits, model.attentions)
         self._stream = context.target.features.new_zeros(context.limits.rows, model.architecture.hidden_size)
+        self._layers: Callable[[Tensor, Rows], Tensor] = lambda token_ids, rows: model.forward(token_ids, rows)[0]
+        if context.state.device.type == "cpu":
+            from samedraw.kernels.cpu.replay import ReplayedPass
+
+            self._layers = ReplayedPass(self._layers)
 
     @property
     def attentions(self) -> list[Attention]:
@@ -55,12 +63,12 @@ class DraftModel:
             self._context.graphs.run(self._draft, outputs, adjusts)
 
     def _forward(self, rows: int) -> None:
-        self._stream[:rows] = self._model.forward(*self._batch.locate(rows))[0]
+        self._stream[:rows] = self._layers(*self._batch.locate(rows))
 
     def _draft(self, outputs: int, adjusts: bool) -> None:
         sources, slots, judges, *_ = self._batch.output_fields(outputs)
         chooser, positions = self._context.chooser, self._batch.following(slots, sources)[0]
-        logits = self._model.logits(self._stream.index_select(0, sources))
+        logits = self._model.logits(self._context.state.kernels.take_rows(self._stream, sources))
         if adjusts:
             logits = chooser.adjust(logits, slots, positions - 1, with_masks=False)
         chooser.draft(logits, slots, positions, judges, None)

@@ -70,7 +70,7 @@ def _check_same_tokens(drafter: ModelSource, target: ModelSource) -> None:
 def _draft_model(source: ModelSource, target: ModelSource, most: int) -> DrafterChoice:
     def load(target_loader: Loader, context: DraftContext) -> Drafter:
         # Every rank runs the whole drafter: its passes are too short to pay for collectives.
-        loader = replace(target_loader, source=source.weights(target_loader.device), shard=Shard())
+        loader = replace(target_loader, source=source.weights(target_loader.device), shard=Shard(), drafts=True)
         return DraftModel(Decoder(loader, source.architecture, target.vocab_size, source.name), context)
 
     _check_same_tokens(source, target)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from samedraw.kernels.backends import layer_kernels
+from samedraw.kernels.backends import draft_layer_kernels, layer_kernels
 from samedraw.kernels.layer_types import LayerKernels
 from samedraw.workers.models.rope import Rope
 from samedraw.workers.models.weights import WeightSource
@@ -19,11 +19,12 @@ class Loader:
     dtype: torch.dtype
     shard: Shard
     max_positions: int
+    drafts: bool = False
     _rotations: dict[Rope, Tensor] = field(default_factory=dict)
 
     @property
     def kernels(self) -> LayerKernels:
-        return layer_kernels(self.device)
+        return draft_layer_kernels(self.device) if self.drafts else layer_kernels(self.device)
 
     def matrix(self, name: str, shape: tuple[int, int], lines: range | None = None) -> Tensor:
         stored = self.source.read(name, shape, range(shape[0]) if lines is None else lines)
