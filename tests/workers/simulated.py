@@ -5,6 +5,7 @@ page that is stale, missing or another sequence's shows at once.
 """
 
 from collections import defaultdict
+from itertools import accumulate
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -26,10 +27,7 @@ VOCAB_SIZE = 7
 
 
 def prefix_hashes(tokens):
-    hashes = [0]
-    for token in tokens:
-        hashes.append(hash((hashes[-1], token)))
-    return hashes[1:]
+    return list(accumulate(tokens, lambda before, token: hash((before, token)), initial=0))[1:]
 
 
 def choose(prefix_hash, seed):
@@ -47,14 +45,15 @@ def continuation(tokens, seed, count):
 class Device:
     """Stands in for a `Runner`."""
 
-    def __init__(self, limits):
+    def __init__(self, limits, traits):
         self.drafter_failures = DrafterFailures()
-        self.on_write = lambda plan, slot, page: None
-        self._limits, self._kv, self._results = limits, {}, []
+        self.on_change = lambda plan, slot, page: None
+        self._limits, self._traits, self._kv, self._results = limits, traits, defaultdict(dict), []
         self._tokens, self._lengths, self._seeds, self._tables = {}, {}, {}, defaultdict(dict)
 
     def begin(self, plan):
         assert sum(chunk.rows for chunk in plan.chunks) <= self._limits.rows
+        assert sum(chunk.reading for chunk in plan.chunks) <= self._limits.rows
         assert sum(chunk.outputs for chunk in plan.chunks) <= self._limits.outputs
         assert len({chunk.slot for chunk in plan.chunks}) == len(plan.chunks)
         self._apply(plan)
@@ -77,22 +76,25 @@ class Device:
         for slot, start, tokens in plan.hints:
             self._tokens[slot].update(entry for entry in enumerate(tokens, start) if entry[0] >= self._lengths[slot])
 
-    def _cell(self, slot, position):
-        return self._tables[slot][position // PAGE_TOKENS], position % PAGE_TOKENS
-
     def _store(self, plan, chunk):
         start = self._lengths[chunk.slot] - 1 if chunk.start == FROM_DEVICE else chunk.start
         assert start + chunk.rows <= chunk.end
-        hashes = prefix_hashes(self._tokens[chunk.slot][position] for position in range(start + chunk.rows))
+        table, written = self._tables[chunk.slot], set()
+        assert len(table) * PAGE_TOKENS >= chunk.end + self._traits.extra_positions
+        hashes = prefix_hashes(map(self._tokens[chunk.slot].__getitem__, range(start + chunk.rows)))
         for position in range(start, len(hashes)):
-            self._kv[self._cell(chunk.slot, position)] = hashes[position]
-        for page in {self._cell(chunk.slot, position)[0] for position in range(start, len(hashes))}:
-            self.on_write(plan, chunk.slot, page)
+            page, place = table[position // PAGE_TOKENS], position % PAGE_TOKENS
+            if self._kv[page].get(place) != hashes[position]:
+                self._kv[page][place] = hashes[position]
+                written.add(page)
+        for page in written:
+            self.on_change(plan, chunk.slot, page)
         return hashes
 
     def _decide(self, chunk, hashes):
         slot, emits = chunk.slot, chunk.commits
-        assert [self._kv.get(self._cell(slot, position)) for position in range(len(hashes))] == hashes
+        pages = (self._kv[self._tables[slot][place]] for place in range(-(-len(hashes) // PAGE_TOKENS)))
+        assert [value for page in pages for value in map(page.get, range(PAGE_TOKENS))][: len(hashes)] == hashes
         for position in range(len(hashes) - chunk.outputs, len(hashes)):
             token = choose(hashes[position], self._seeds[slot])
             yield token, emits, 0
@@ -102,12 +104,14 @@ class Device:
                 self._lengths[slot] += 1
 
 
-def simulated_engine(limits, pages, overlaps=False, hint_source=None, lengths=None, most_drafts=5):
-    traits = DrafterTraits(most_drafts if hint_source else 0)
+def simulated_engine(limits, pages, overlaps=False, hint_source=None, lengths=None, traits=None):
+    traits = traits or DrafterTraits(5 if hint_source else 0)
     speculation = Speculation(traits, lengths or FixedLengths(), limits, VOCAB_SIZE, hint_source)
     tokens = pages * PAGE_TOKENS
     info = EngineInfo("", VOCAB_SIZE, tokens, limits.sequences, tokens, "none", "none", "none", True)
     grammars = Grammars(None, VOCAB_SIZE, ())
     with patch("samedraw.workers.engine.start") as start:
-        start.return_value = Parts(info, Shard(), Device(limits), PagePool(pages), speculation, grammars, overlaps)
+        start.return_value = Parts(
+            info, Shard(), Device(limits, traits), PagePool(pages), speculation, grammars, overlaps
+        )
         return Engine(None)

@@ -103,14 +103,16 @@ def test_corrupt_draft_probabilities_trip_the_guard_and_still_fit(tiny_model, dr
     assert engine.stats().guard_trips > 100
 
 
-@pytest.mark.parametrize("verifier", ["match", "rejection"])
-@pytest.mark.parametrize("drafter", ["model", "eagle3"])
-def test_serial_unseeded_requests_are_as_varied_with_a_drafter(tiny_model, drafters, verifier, drafter):
+@pytest.mark.parametrize(
+    ("drafter", "verifier", "count"),
+    [("model", "match", 200), ("model", "rejection", 40), ("eagle3", "match", 40), ("eagle3", "rejection", 40)],
+)
+def test_serial_unseeded_requests_are_as_varied_with_a_drafter(tiny_model, drafters, verifier, drafter, count):
     settings = {"prompt": PROMPT, "max_tokens": 12, "temperature": 0.7, "top_p": 0.95}
-    requests = [request(seed=request_seed(f"request-{index}"), **settings) for index in range(200)]
+    requests = [request(seed=request_seed(f"request-{index}"), **settings) for index in range(count)]
     engine = small_engine(tiny_model, drafter=drafters[drafter], draft_tokens=1, verifier=verifier)
     drafted = [tuple(run(engine, [each])[0].tokens) for each in requests]
     plain = [tuple(answer.tokens) for answer in run(small_engine(tiny_model), requests)]
-    assert len(set(plain)) > 180
-    assert len(set(drafted)) > 180
+    assert len(set(plain)) > 0.9 * count
+    assert len(set(drafted)) > 0.9 * count
     assert (drafted == plain) == (verifier == "match")

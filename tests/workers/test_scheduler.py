@@ -13,10 +13,18 @@ from samedraw.kernels.layer_types import PAGE_TOKENS
 from samedraw.workers.protocol import SequenceRequest
 from samedraw.workers.scheduling.draft_length import FixedLengths
 from samedraw.workers.scheduling.plan import StepLimits
+from samedraw.workers.scheduling.speculation import DrafterTraits
 from tests.workers.simulated import VOCAB_SIZE, continuation, simulated_engine
 
 PAGES = 12
-SEEDS = range(25)
+SEEDS = range(28)
+# What each kind of drafter asks of the scheduler: n-gram, a draft model with a short context, EAGLE-3 and DFlash.
+TRAITS = [
+    DrafterTraits(5),
+    DrafterTraits(5, max_positions=90, reads_tokens=True),
+    DrafterTraits(5, extra_positions=1, recomputed_positions=1),
+    DrafterTraits(5, extra_positions=16),
+]
 
 
 class RandomDrafts(FixedLengths):
@@ -42,8 +50,9 @@ class Traffic:
         sequences, source = rng.randint(1, 8), RandomDrafts(rng) if drafts else None
         outputs = rng.randint(sequences, 24)
         limits = StepLimits(sequences, rng.randint(outputs, 48), outputs)
-        self.engine = simulated_engine(limits, PAGES, overlaps, source, source)
-        self.engine._runner.on_write = self._check_write
+        traits = TRAITS[seed % len(TRAITS)] if drafts else None
+        self.engine, self._slots = simulated_engine(limits, PAGES, overlaps, source, source, traits), sequences
+        self.engine._runner.on_change = self._check_change
         self.scheduler = self.engine._scheduler
         self.live, self.answers, self.arrivals = {}, {}, 0
         self._stems = [self.random_tokens(70) for _ in range(2)]
@@ -64,6 +73,10 @@ class Traffic:
         self.engine.abort(name)
         del self.live[name]
 
+    def stage(self, name):
+        held = self.engine._sequences[name].residence
+        return "waiting" if held is None else "prefilling" if held.prefilled < held.prefill_end else "decoding"
+
     def step(self):
         updates = self.engine.step()
         held = {page for residence in self.scheduler.running.values() for page in residence.pages}
@@ -75,9 +88,10 @@ class Traffic:
 
     def assert_all_returned(self):
         assert not self.engine.has_work
+        assert sorted(self.scheduler._free_slots) == list(range(1, self._slots + 1))
         assert sorted(self.scheduler.pool.acquire(PAGES)) == list(range(1, PAGES + 1))
 
-    def _check_write(self, plan, slot, page):
+    def _check_change(self, plan, slot, page):
         """Only those admitted in this very step may share a page that it fills."""
         holders = {residence.slot for residence in self.scheduler.running.values() if page in residence.pages}
         assert holders - {admission.slot for admission in plan.admissions} <= {slot}
@@ -91,13 +105,19 @@ def test_every_answer_is_right_nobody_starves_and_every_page_returns(overlaps):
         while traffic.arrivals < 25 or traffic.engine.has_work:
             if traffic.arrivals < 25 and traffic.rng.random() < 0.3:
                 traffic.arrive()
-            if traffic.live and traffic.rng.random() < 0.02:
-                traffic.abort(traffic.rng.choice(list(traffic.live)))
+            # The youngest that runs is the likeliest to be in its prefill, which is otherwise seldom caught.
+            youngest = [sequence.request.id for sequence in traffic.scheduler.running][-1:]
+            if traffic.live and traffic.rng.random() < 0.04:
+                victim = traffic.rng.choice([*traffic.live, *youngest * len(traffic.live)])
+                seen[traffic.stage(victim)] += 1
+                traffic.abort(victim)
                 stalled = 0
             oldest, updates = next(iter(traffic.live.values()), None), traffic.step()
             for update in updates:
+                assert update.id in traffic.live
                 traffic.answers[update.id] += update.token_ids
                 seen.update(accepted=update.accepted, cached=update.cached_tokens)
+                seen.update(rejected=update.drafted - update.accepted)
                 if update.finish:
                     request = traffic.live.pop(update.id)
                     assert traffic.answers[update.id] == continuation(request.prompt, request.seed, request.max_tokens)
@@ -107,7 +127,19 @@ def test_every_answer_is_right_nobody_starves_and_every_page_returns(overlaps):
         assert not traffic.live
         traffic.assert_all_returned()
         seen.update(preemptions=traffic.scheduler.preemptions)
-    assert min(seen[name] for name in ("accepted", "cached", "preemptions")) > 50
+    assert min(seen[name] for name in ("accepted", "rejected", "cached", "preemptions")) > 50
+    assert min(seen[name] for name in ("waiting", "prefilling", "decoding")) > 3
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_prompt_that_needs_the_whole_pool_is_not_starved_by_an_endless_stream_of_short_ones(overlaps):
+    engine, finished = simulated_engine(StepLimits(8, 32, 32), PAGES, overlaps), set()
+    for step in range(40):
+        engine.add(SequenceRequest(str(step), [2], step, 5))
+        if step == 5:
+            engine.add(SequenceRequest("long", [1] * (PAGES * PAGE_TOKENS - 4), 0, 4))
+        finished |= {update.id for update in engine.step() if update.finish}
+    assert {"long", "6"} <= finished
 
 
 @pytest.mark.parametrize("overlaps", [False, True])

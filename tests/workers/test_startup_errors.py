@@ -56,6 +56,7 @@ def test_an_unusable_config(copy, changes, cause):
         ({"kv_cache_tokens": 10**12}, "too little memory.*--kv-cache-tokens"),
         ({"drafter": "ngram", "verifier": "rejection", "draft_tokens": "auto"}, "fixed --draft-tokens"),
         ({"drafter": "ngram", "verifier": "rejection", "max_num_batched_tokens": 4}, "one round of 5"),
+        ({"drafter": "ngram", "draft_tokens": 17}, "auto or 0 to 16"),
         ({"drafter": "/no/such/drafter"}, "neither a folder nor a model"),
     ],
 )

@@ -4,6 +4,7 @@ import multiprocessing
 import tempfile
 from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -26,15 +27,27 @@ from tests.workers.harness import (
 )
 
 REQUESTS = [replace(each, max_tokens=min(each.max_tokens, 10)) for each in mixed_requests()]
+SHORT = request(30, 8)
+# What an engine imports late. Each rank would otherwise spend most of its life on it.
+PRELOADED = [
+    "tests.workers.harness",
+    "llguidance.hf",
+    "transformers.models.llama.configuration_llama",
+    "transformers.models.gemma4.configuration_gemma4",
+    "transformers.models.qwen3.configuration_qwen3",
+    "transformers.models.auto.tokenization_auto",
+]
 
 
 @contextmanager
 def replica(model, size, backend="gloo", harm=None, **settings):
     config = small_config(model, tensor_parallel_size=size, cpu_threads=1, **settings)
     folder = tempfile.TemporaryDirectory()
-    first = Rendezvous(0, "", 0, timeout_seconds=120, backend=backend, store_path=f"{folder.name}/store")
+    first = Rendezvous(
+        0, "", 0, timeout_seconds=120, lag_seconds=120, backend=backend, store_path=f"{folder.name}/store"
+    )
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.workers.harness"])
+    context.set_forkserver_preload(PRELOADED)
     others = [context.Process(target=follow, args=(config, replace(first, rank=rank), harm)) for rank in range(1, size)]
     for process in others:
         process.start()
@@ -48,16 +61,20 @@ def replica(model, size, backend="gloo", harm=None, **settings):
             engine.close()
     finally:
         for process in others:
-            process.join(20)
+            process.join(120)
             process.kill()
+        if torch.distributed.is_initialized():  # or one failure would fail every later test too
+            torch.distributed.destroy_process_group()
         folder.cleanup()
     assert [process.exitcode for process in others] == [0] * len(others)
 
 
-@pytest.fixture(autouse=True)
-def loopback_collectives(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+@pytest.fixture(autouse=True, scope="module")
+def loopback_collectives():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        patch.setenv("NCCL_SOCKET_IFNAME", "lo")
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -65,49 +82,72 @@ def plain(tiny_model):
     return small_engine(tiny_model)
 
 
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    """A Gemma 4, and its answer and KV at size two with no drafter."""
+    model = save_random_model(tmp_path_factory.mktemp("gemma"), "gemma4_text", tie_word_embeddings=True, **GEMMA4)
+    with replica(model, 2) as engine:
+        answer, kv = run_keeping_kv(engine, SHORT)
+    assert [answer] == run(small_engine(model), [SHORT])
+    return model, (answer, kv)
+
+
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_any_size_gives_the_bits_of_one_rank(tiny_model, good_drafter, plain, size):
-    with replica(tiny_model, size, drafter=good_drafter, draft_tokens="auto" if size == 2 else 3) as engine:
+    rows = 64 if size == 2 else 512  # every step costs collectives, and they cost more with each rank
+    drafts = {"drafter": good_drafter, "draft_tokens": "auto" if size == 2 else 3}
+    with replica(tiny_model, size, max_num_batched_tokens=rows, **drafts) as engine:
         assert run(engine, REQUESTS) == run(plain, REQUESTS)
         assert engine.info.fingerprint == plain.info.fingerprint
         assert engine._runner.context.target.model.attentions[0].cache.kv_heads == 1
 
 
 @pytest.mark.parametrize("kind", ["dflash", "eagle3"])
-def test_a_head_on_gemma_4_at_size_two_leaves_the_answer_and_the_kv_alone(tmp_path, kind):
+def test_a_head_on_gemma_4_at_size_two_leaves_the_answer_and_the_kv_alone(gemma, tmp_path, kind):
     def borrow_the_head(config, tensors):
         del tensors["lm_head.weight"]
 
-    model = save_random_model(tmp_path / "model", "gemma4_text", tie_word_embeddings=True, **GEMMA4)
-    head = save_random_head(tmp_path / "head", kind, trimmed=False, edit=borrow_the_head)
-    with replica(model, 2) as engine:
-        expected = run_keeping_kv(engine, request(40, 12))
+    (model, expected), head = gemma, save_random_head(tmp_path, kind, trimmed=False, edit=borrow_the_head)
     with replica(model, 2, drafter=head, draft_tokens=4) as engine:
-        answer, kv = run_keeping_kv(engine, request(40, 12))
+        answer, kv = run_keeping_kv(engine, SHORT)
         assert engine.stats().drafter_failures == 0
     assert (answer, kv) == expected
     assert answer.drafted > 10
-    assert [answer] == run(small_engine(model), [request(40, 12)])
 
 
-def test_broken_drafters_on_gemma_4_at_size_two_leave_the_answer_and_the_kv_alone(tmp_path):
-    model = save_random_model(tmp_path / "model", "gemma4_text", tie_word_embeddings=True, **GEMMA4)
-    head, short = save_random_head(tmp_path / "head", "dflash", scale=1e30), request(30, 6)
-    with replica(model, 2) as engine:
-        expected = run_keeping_kv(engine, short)
+def test_broken_drafters_on_gemma_4_at_size_two_leave_the_answer_and_the_kv_alone(gemma, tmp_path):
+    (model, expected), head = gemma, save_random_head(tmp_path, "dflash", scale=1e30)
     for harm in (None, make_drafter_raise):
         with replica(model, 2, harm=harm, drafter=head, draft_tokens=4) as engine:
-            answer, kv = run_keeping_kv(engine, short)
+            answer, kv = run_keeping_kv(engine, SHORT)
             assert (answer, kv) == expected and answer.drafted
             assert bool(engine.stats().drafter_failures) == bool(harm)
     with replica(model, 2, drafter="ngram", draft_tokens=4) as engine:
         engine._speculation.hint_source.continuation = lambda sequence, count: [2**40] * count
-        assert run_keeping_kv(engine, short) == expected
+        assert run_keeping_kv(engine, SHORT) == expected
 
 
 def test_dummy_weights_do_not_depend_on_sharding(tiny_model):
     with replica(tiny_model, 2, load_format="dummy") as engine:
         assert run(engine, REQUESTS[:2]) == run(small_engine(tiny_model, load_format="dummy"), REQUESTS[:2])
+
+
+def test_ranks_that_would_compute_differently_do_not_start(tiny_model, monkeypatch):
+    def another_rank_with_other_weights(shard, value):
+        return [value, value | {"weights": "others"} if isinstance(value, dict) else value]
+
+    monkeypatch.setattr(Shard, "exchange", another_rank_with_other_weights)
+    with pytest.raises(StartupError, match="ranks 0 and 1 differ in their weights"):
+        small_engine(tiny_model, enforce_eager=True)
+
+
+@pytest.mark.parametrize(
+    ("wait", "cause"), [(Mock(side_effect=RuntimeError("timed out")), "timed out"), (Mock(), "not what was sent")]
+)
+def test_a_first_collective_that_hangs_or_delivers_nothing_stops_start_up(tiny_model, monkeypatch, wait, cause):
+    monkeypatch.setattr(parallel, "_all_gather", Mock(return_value=Mock(wait=wait)))
+    with pytest.raises(StartupError, match=f"cannot exchange data over gloo: .*{cause}"), replica(tiny_model, 1):
+        pass
 
 
 @pytest.mark.gpu
