@@ -1,4 +1,7 @@
-"""`LayerKernels` for a draft model on the CPU. Its pass is bound by reading weights, so they are rounded to int8."""
+"""`LayerKernels` for a draft model on the CPU. Its pass is bound by reading weights, so they are rounded to int8.
+
+Under rejection sampling a drafter's bits decide answers, so a change to the rounding must raise the layers' version.
+"""
 
 from torch import Tensor
 
