@@ -10,6 +10,8 @@ from setuptools.command.build_ext import build_ext
 
 # Through the link, because that is the only path that an sdist has.
 SOURCES = Path("samedraw/kernels/cpu/native")
+if not SOURCES.is_dir():
+    raise SystemExit("the links in samedraw/ are plain files here: clone with `git clone -c core.symlinks=true`")
 
 # These come after the user's CFLAGS, so that no setting there lets the compiler reorder or fuse arithmetic.
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-fno-fast-math", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
