@@ -1,9 +1,14 @@
-"""One stream on the CPU: the bare engine beside transformers and llama.cpp. Run it on a quiet machine.
+"""One stream on the CPU: the bare engine beside transformers or llama.cpp. Run it on a quiet machine.
 
-python -m benchmarks.cpu_engine [--llama-cpp FOLDER] [--only SECTION...]
+python -m benchmarks.cpu_engine [--only SECTION...]
 
 Each comparison gets a process of its own and all the cores. A drafting engine takes turns with a plain one, step by
 step. Speeds leave out the prompt, which is timed apart.
+
+python -m benchmarks.cpu_engine --llama-cpp FOLDER [--llama-flags FLAGS]...
+
+Our two engines and a llama.cpp server for each set of flags are all loaded, and take turns answer by answer. FOLDER
+holds a native build's `llama-server`, and the GGUF files that the flags name.
 """
 
 import argparse
@@ -15,7 +20,9 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,19 +30,24 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.in_turn import run_in_turn, run_side_by_side
-from benchmarks.llama_cpp import LlamaCpp
-from benchmarks.workload import SAMPLING, Run, uncached_request
+from benchmarks.in_turn import Contestant, run_in_turn, run_side_by_side, take_turns, total
+from benchmarks.llama_cpp import llama_server
+from benchmarks.workload import SAMPLING, Run, run, uncached_request
 from samedraw.workers.checkpoint import load_tokenizer, locate
 from samedraw.workers.config import EngineConfig
 from samedraw.workers.engine import Engine
 from samedraw.workers.models.source import ModelSource
+from samedraw.workers.protocol import SequenceRequest
 
 T = TypeVar("T")
 
-SECTIONS = ("drafter", "useless", "ngram", "prompt", "transformers")
+SECTIONS = ("plain", "drafter", "useless", "ngram", "prompt", "transformers")
 KV_TOKENS = 2048  # a small pool, since pages that are never touched would slacken the memory bound
 WARM_UP_PROMPT, WARM_UP_TOKENS = 256, 2
+OUR_PLAIN, OUR_DRAFTED = "samedraw", "samedraw with the drafter"
+LLAMA_DRAFTING = "-md drafter-q8_0.gguf --spec-type draft-simple --spec-draft-sampling probabilistic --spec-draft-n-max"
+LLAMA_FLAGS = [f"-m model-bf16.gguf -lm none {more}" for more in ("", f"{LLAMA_DRAFTING} 3", f"{LLAMA_DRAFTING} 5")]
+PLAIN_TURN_TOKENS = 16  # plain speed does not depend on the text, so part of an answer will do
 EDIT_TOKENS = 176  # the whole file
 CHATS = (
     "Explain how a hash table works, with an example.",
@@ -131,20 +143,53 @@ def time_transformers(model: str, dtype: str, job: Job, threads: int) -> float:
     return (job.tokens - 1) / (watch.times[-1] - watch.times[1])
 
 
+def run_alone(engine: Engine, request: SequenceRequest) -> Run:
+    return run(engine, [request])
+
+
+def cut_short(contestant: Contestant) -> Contestant:
+    return lambda request: contestant(replace(request, max_tokens=min(request.max_tokens, PLAIN_TURN_TOKENS)))
+
+
+def is_drafted(contestant: str) -> bool:
+    return contestant == OUR_DRAFTED or "-md" in contestant.split()
+
+
+def report_turns(chats: dict[str, list[Run]], prompts: dict[str, list[Run]], prompt_tokens: int) -> None:
+    drafted = total(chats[OUR_DRAFTED]).answers
+    if total(chats[OUR_PLAIN]).answers != {name: answer[:PLAIN_TURN_TOKENS] for name, answer in drafted.items()}:
+        raise SystemExit("the drafter changed an answer")
+    speeds = {name: total(runs).tokens_a_second for name, runs in chats.items()}
+    reading = {name: len(runs) * prompt_tokens / total(runs).prefill_seconds for name, runs in prompts.items()}
+    for name, runs in chats.items():
+        each, whole = sorted(turn.tokens_a_second for turn in runs), total(runs)
+        print(
+            f"{name}\n  {speeds[name]:.2f} tokens/s (turns from {each[0]:.1f} to {each[-1]:.1f}), "
+            f"{whole.tokens / whole.rounds:.2f} tokens in a round of {1000 * whole.seconds / whole.rounds:.1f} ms"
+            + (f"; prompts at {reading[name]:.1f} tokens/s" if name in reading else "")
+        )
+    peers = speeds.keys() - {OUR_PLAIN, OUR_DRAFTED}
+    if plain := peers & reading.keys():
+        print(f"plain: {speeds[OUR_PLAIN] / max(speeds[name] for name in plain):.2f}x llama.cpp's best plain")
+        print(f"prompts: {reading[OUR_PLAIN] / max(reading[name] for name in plain):.2f}x llama.cpp's best")
+    print(f"drafted: {speeds[OUR_DRAFTED] / max(speeds[name] for name in peers):.2f}x llama.cpp's best")
+    print(f"drafted: {speeds[OUR_DRAFTED] / speeds[OUR_PLAIN]:.2f}x our plain")
+
+
 class Comparison:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments, self._source = arguments, ModelSource.open(arguments.model, None, dummy=False)
         self._threads = len(psutil.Process().cpu_affinity()) if sys.platform == "linux" else psutil.cpu_count()
         self._chats = Job([self._chat(text) for text in CHATS], arguments.tokens)
+        self._long_prompt = random.Random(0).choices(range(5, 256), k=arguments.prompt_tokens)
         print(f"{arguments.model}, {self._threads} threads, {len(CHATS)} chats of {arguments.tokens} tokens")
-        self._plain_speed = self._measure("plain", self._chats, "none").tokens_a_second
-        self._drafted_speed: float | None = None
-        self._prompt_speed: float | None = None
+
+    def plain(self) -> None:
+        self._measure("plain", self._chats, "none")
 
     def drafter(self) -> None:
         for length in ("auto", *self._arguments.draft_tokens):
-            result = self._measure(f"drafter at {length}", self._chats, self._arguments.drafter, length)
-            self._drafted_speed = self._drafted_speed or result.tokens_a_second
+            self._measure(f"drafter at {length}", self._chats, self._arguments.drafter, length)
 
     def useless(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -155,11 +200,8 @@ class Comparison:
         self._measure("ngram, on an edit", Job([self._chat(EDIT)], EDIT_TOKENS), "ngram")
 
     def prompt(self) -> None:
-        length = self._arguments.prompt_tokens
-        job = Job([random.Random(0).choices(range(5, 256), k=length)], 1)
-        (result,), _ = in_new_process(time_engine, self._config("none"), job, frozenset())
-        self._prompt_speed = length / result.prefill_seconds
-        print(f"a prompt of {length}: {self._prompt_speed:.1f} tokens/s")
+        (result,), _ = in_new_process(time_engine, self._config("none"), Job([self._long_prompt], 1), frozenset())
+        print(f"a prompt of {len(self._long_prompt)}: {len(self._long_prompt) / result.prefill_seconds:.1f} tokens/s")
 
     def transformers(self) -> None:
         # It is slow, and its speed does not depend on the text, so part of one answer will do.
@@ -169,18 +211,22 @@ class Comparison:
             for dtype in ("float32", "bfloat16")
         }
         print("transformers: " + ", ".join(f"{speed:.2f} tokens/s in {dtype}" for dtype, speed in speeds.items()))
-        print(f"  our plain is {self._plain_speed / max(speeds.values()):.2f}x the faster")
 
-    def llama_cpp(self, peer: LlamaCpp) -> None:
-        arguments = self._arguments
-        prompt_speed, plain = peer.plain(arguments.prompt_tokens, arguments.tokens, self._threads)
-        print(f"llama.cpp, plain: {plain:.2f} tokens/s; ours is {self._plain_speed / plain:.2f}x")
-        if self._prompt_speed:
-            print(f"llama.cpp, prompt: {prompt_speed:.1f} tokens/s; ours is {self._prompt_speed / prompt_speed:.0%}")
-        if self._drafted_speed:
-            prompts = [self._source.tokenizer.decode(prompt) for prompt in self._chats.prompts]
-            drafted = peer.best_drafted(prompts, arguments.tokens, self._threads)
-            print(f"  ours at auto is {self._drafted_speed / max(plain, drafted):.2f}x its best, drafted or plain")
+    def llama_cpp(self) -> None:
+        arguments, stop = self._arguments, frozenset(self._source.eos_ids)
+        chats = self._chats.prompts * arguments.turns
+        requests = [uncached_request(prompt, seed, arguments.tokens, stop) for seed, prompt in enumerate(chats)]
+        prompts = [uncached_request(self._long_prompt, seed, 1) for seed in range(arguments.turns)]
+        with ExitStack() as stack:
+            contestants: dict[str, Contestant] = {
+                flags: stack.enter_context(llama_server(arguments.llama_cpp, flags, self._threads)).answer
+                for flags in arguments.llama_flags or LLAMA_FLAGS
+            }
+            for name, drafter in [(OUR_PLAIN, "none"), (OUR_DRAFTED, arguments.drafter)]:
+                contestants[name] = partial(run_alone, Engine(self._config(drafter)))
+            take_turns(contestants, [uncached_request(chats[0], 0, WARM_UP_TOKENS)])
+            plain = {name: cut_short(answer) for name, answer in contestants.items() if not is_drafted(name)}
+            report_turns(take_turns(contestants | plain, requests), take_turns(plain, prompts), arguments.prompt_tokens)
 
     def _chat(self, text: str) -> list[int]:
         messages = [{"role": "user", "content": text}]
@@ -190,7 +236,7 @@ class Comparison:
         limits = {"max_model_len": KV_TOKENS, "kv_cache_tokens": KV_TOKENS, "cpu_threads": self._threads}
         return EngineConfig(self._arguments.model, device="cpu", drafter=drafter, draft_tokens=length, **limits)
 
-    def _measure(self, title: str, job: Job, drafter: str, length: Any = "auto") -> Run:
+    def _measure(self, title: str, job: Job, drafter: str, length: Any = "auto") -> None:
         config, figures = self._config(drafter, length), []
         (result, *others), peak = in_new_process(time_engine, config, job, frozenset(self._source.eos_ids))
         for plain in others:
@@ -201,7 +247,6 @@ class Comparison:
         bound = memory_bound([config.model] if drafter in ("none", "ngram") else [config.model, drafter])
         figures.append(f"peak memory {peak / 1e9:.2f} GB (the bound is {bound / 1e9:.2f})")
         print(f"{title}: {result.tokens_a_second:.2f} tokens/s, {', '.join(figures)}")
-        return result
 
 
 def main() -> None:
@@ -211,16 +256,15 @@ def main() -> None:
     parser.add_argument("--draft-tokens", type=int, nargs="*", default=[], help="fixed lengths, beside auto")
     parser.add_argument("--tokens", type=int, default=64, help="in each answer")
     parser.add_argument("--prompt-tokens", type=int, default=256)
-    parser.add_argument("--only", nargs="*", choices=SECTIONS, default=SECTIONS, help="plain decoding always runs")
-    parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help=LlamaCpp.__doc__)
+    parser.add_argument("--only", nargs="*", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER")
+    parser.add_argument("--llama-flags", action="append", metavar="FLAGS", help="in place of the best that we found")
+    parser.add_argument("--turns", type=int, default=4, help="beside llama.cpp: how often each chat is answered")
     arguments = parser.parse_args()
-    peer = arguments.llama_cpp and LlamaCpp(arguments.llama_cpp)
     sys.stdout.reconfigure(line_buffering=True)
     comparison = Comparison(arguments)
-    for section in arguments.only:
+    for section in ["llama_cpp"] if arguments.llama_cpp else arguments.only:
         getattr(comparison, section)()
-    if peer:
-        comparison.llama_cpp(peer)
 
 
 if __name__ == "__main__":

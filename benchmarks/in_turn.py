@@ -1,15 +1,21 @@
 """One stream over several prompts."""
 
 import time
+from collections.abc import Callable
 
 from benchmarks.workload import Run, run
 from samedraw.workers.engine import Engine
 from samedraw.workers.protocol import SequenceRequest
 
+Contestant = Callable[[SequenceRequest], Run]
+
 
 def run_in_turn(engine: Engine, requests: list[SequenceRequest]) -> Run:
     """Each request runs alone, and the result is their total."""
-    runs = [run(engine, [request]) for request in requests]
+    return total([run(engine, [request]) for request in requests])
+
+
+def total(runs: list[Run]) -> Run:
     counts = ("prefill_seconds", "seconds", "steps", "rounds", "tokens")
     answers = {name: answer for each in runs for name, answer in each.answers.items()}
     return Run(**{count: sum(getattr(each, count) for each in runs) for count in counts}, answers=answers)
@@ -31,4 +37,15 @@ def run_side_by_side(engines: list[Engine], requests: list[SequenceRequest]) -> 
                 result.seconds += time.perf_counter() - started
                 result.tokens, result.rounds = result.tokens + len(tokens), result.rounds + 1
             answer += tokens
+    return runs
+
+
+def take_turns(contestants: dict[str, Contestant], requests: list[SequenceRequest]) -> dict[str, list[Run]]:
+    """Each answers a request before any starts the next, and the order is reversed each time."""
+    runs: dict[str, list[Run]] = {name: [] for name in contestants}
+    order = list(contestants)
+    for request in requests:
+        for name in order:
+            runs[name].append(contestants[name](request))
+        order.reverse()
     return runs

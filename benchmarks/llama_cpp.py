@@ -1,60 +1,77 @@
-"""Times llama.cpp through its own programs."""
+"""Runs llama.cpp's server on loopback. Of its programs, only this one verifies drafts by rejection sampling."""
 
 import json
-import re
+import os
+import socket
 import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from pathlib import Path
+from typing import Any
 
-from benchmarks.workload import SAMPLING
-
-DRAFT_SETTINGS = (
-    "--spec-draft-n-max 3 --spec-draft-sampling probabilistic",
-    "--spec-draft-n-max 2 --spec-draft-sampling probabilistic",
-    "--spec-draft-n-max 3",
-    "--spec-draft-n-max 7 --spec-draft-p-min 0.6",
-)
+from benchmarks.workload import Run
+from samedraw.workers.protocol import SequenceRequest
 
 
-class LlamaCpp:
-    """It holds the model and the drafter as f16 GGUF files, and a native build in bin/ or one folder further down."""
+class LlamaServer:
+    def __init__(self, port: int) -> None:
+        self._port = port
 
-    def __init__(self, folder: Path) -> None:
-        benches = [*folder.glob("bin/llama-bench"), *folder.glob("*/bin/llama-bench")]
-        weights = sorted(folder.glob("*.gguf"), key=lambda path: path.stat().st_size)
-        if not benches or len(weights) != 2:
-            raise SystemExit(f"{folder} must hold two .gguf files, and bin/llama-bench or */bin/llama-bench")
-        self._programs, (self._drafter, self._model) = benches[0].parent, weights
+    def is_ready(self) -> bool:
+        with suppress(ConnectionError):
+            return self._call("GET", "/health").get("status") == "ok"
+        return False
 
-    def plain(self, prompt_tokens: int, tokens: int, threads: int) -> tuple[float, float]:
-        """Best prompt and decoding speeds of two. llama-bench decodes from an empty context and samples nothing."""
-        flags = f"-t {threads} -p {prompt_tokens} -n {tokens} -r 2 -o json".split()
-        prompt, decoding = json.loads(self._run("llama-bench", *flags).stdout)
-        return max(prompt["samples_ts"]), max(decoding["samples_ts"])
-
-    def best_drafted(self, prompts: list[str], tokens: int, threads: int) -> float:
-        """Tries each setting on the first prompt, and returns the speed of the fastest over all of them."""
-        trials = {}
-        for setting in DRAFT_SETTINGS:
-            count, seconds = trials[setting] = self._drafted(setting, prompts[0], tokens, threads)
-            print(f"llama.cpp, first chat, {setting}: {count / seconds:.2f} tokens/s")
-        best = max(trials, key=lambda setting: trials[setting][0] / trials[setting][1])
-        runs = [trials[best], *(self._drafted(best, prompt, tokens, threads) for prompt in prompts[1:])]
-        speed = sum(count for count, _ in runs) / sum(seconds for _, seconds in runs)
-        print(f"llama.cpp, all chats, {best}: {speed:.2f} tokens/s")
-        return speed
-
-    def _drafted(self, setting: str, prompt: str, tokens: int, threads: int) -> tuple[int, float]:
-        flags = (
-            f"--spec-type draft-simple {setting} -t {threads} -td {threads} -c 1024 -n {tokens} -s 0 "
-            f"--temp {SAMPLING.temperature} --top-p {SAMPLING.top_p} --top-k 0 --min-p 0"
+    def answer(self, request: SequenceRequest) -> Run:
+        """By its own clock, which leaves out HTTP. As with ours, the first token counts as part of the prompt."""
+        body = {
+            "prompt": request.prompt,
+            "seed": request.seed,
+            "n_predict": request.max_tokens,
+            "cache_prompt": False,
+            "samplers": ["temperature", "top_p"],
+            "temperature": request.sampling.temperature,
+            "top_p": request.sampling.top_p,
+        }
+        reply = self._call("POST", "/completion", json.dumps(body))
+        if "timings" not in reply:
+            raise SystemExit(f"llama-server refused a request: {reply}")
+        timings = reply["timings"]
+        tokens = timings["predicted_n"] - 1
+        return Run(
+            prefill_seconds=timings["prompt_ms"] / 1000,
+            seconds=timings["predicted_ms"] / 1000,
+            rounds=tokens - timings.get("draft_n_accepted", 0),
+            tokens=tokens,
         )
-        log = self._run("llama-speculative-simple", "-md", self._drafter, *flags.split(), "-p", prompt).stderr
-        ((count, seconds),) = re.findall(r"decoded +(\d+) tokens in +([\d.]+) seconds", log)
-        return int(count), float(seconds)
 
-    def _run(self, program: str, *flags: str | Path) -> subprocess.CompletedProcess[str]:
-        command = [self._programs / program, "-m", self._model, *flags]
-        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
-        if result.returncode:
-            raise SystemExit(f"{program} failed: {result.stderr[-500:]}")
-        return result
+    def _call(self, method: str, path: str, body: str | None = None) -> Any:
+        with closing(HTTPConnection("127.0.0.1", self._port)) as connection:
+            connection.request(method, path, body)
+            return json.load(connection.getresponse())
+
+
+@contextmanager
+def llama_server(folder: Path, flags: str, threads: int) -> Iterator[LlamaServer]:
+    """`folder` holds the program `llama-server`, and the files that `flags` name."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    fixed = f"--host 127.0.0.1 --port {port} --offline -t {threads} -td {threads} -np 1 -c 1024 --cache-ram 0"
+    command = ["./llama-server", *fixed.split(), *flags.split()]
+    environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # huge pages, as our weights have
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+        try:
+            server = LlamaServer(port)
+            while not server.is_ready():
+                if process.poll() is not None:
+                    log.seek(0)
+                    raise SystemExit(f"llama-server {flags} ended: {log.read()[-500:].decode(errors='replace')}")
+                time.sleep(0.1)
+            yield server
+        finally:
+            process.kill()
+            process.wait()
