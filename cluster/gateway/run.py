@@ -55,8 +55,6 @@ class Run:
         selector = self._plan.selector
         while True:
             await self._wakeup.wait()
-            if self._hold_until and self._live:  # neither the first token nor the last
-                await self._ticket.wait_for_turn()
             self._wakeup.clear()
             self._ticket.check()
             if selector and self._live:

@@ -18,7 +18,10 @@ _REPORT_SECONDS = 10.0
 _MAX_MERGE_SECONDS = 0.05
 _UNMERGED_REQUESTS = 8
 _CHUNKS_PER_SECOND = 2000  # well under what one process can send
-_CHUNKS_PER_TURN = 4
+# gRPC takes up one new call in a turn of the event loop. So while the open requests rise by this many within this
+# time, streams merge for longer, which keeps the turns short.
+_BURST_REQUESTS, _BURST_SECONDS = 16, 0.25
+_BURST_MERGE_FACTOR = 4
 
 
 class Ticket:
@@ -48,13 +51,8 @@ class Ticket:
     def merge_seconds(self) -> float:
         """How long to gather tokens before the next chunk: not at all, unless there are many streams."""
         busy = max(0, len(self._traffic.tickets) - _UNMERGED_REQUESTS)
-        return min(busy / _CHUNKS_PER_SECOND, _MAX_MERGE_SECONDS)
-
-    async def wait_for_turn(self) -> None:
-        """Keeps the event loop's turns short under many streams, since gRPC takes up only one new call in each."""
-        if len(self._traffic.tickets) > _UNMERGED_REQUESTS:
-            async with self._traffic.turns:
-                await asyncio.sleep(0)
+        seconds = min(busy / _CHUNKS_PER_SECOND, _MAX_MERGE_SECONDS)
+        return seconds * _BURST_MERGE_FACTOR if time.monotonic() < self._traffic.burst_until else seconds
 
     def abort(self, error: RequestError) -> None:
         """End its work now. Its reader learns why from `check`."""
@@ -73,7 +71,8 @@ class Traffic:
         self.tickets: set[Ticket] = set()
         self.sequences = 0
         self.draining = False
-        self.turns = asyncio.Semaphore(_CHUNKS_PER_TURN)
+        self.burst_until = 0.0
+        self._risen_at: list[float] = []  # when the open requests last rose to 1, to 2, and so on
         self._config = config
         self._backend = backend
         self._idle = asyncio.Event()
@@ -135,8 +134,15 @@ class Traffic:
         self.tickets.add(ticket)
         self.metrics.open_requests = len(self.tickets)
         self._idle.clear()
+        self._notice_burst(ticket.arrived_at)
         if self._timer is None:
             self._schedule_rounds(time.monotonic(), dict(self.metrics.totals))
+
+    def _notice_burst(self, now: float) -> None:
+        """Steady traffic is no burst, however heavy: requests leave as fast as they come."""
+        self._risen_at[len(self.tickets) - 1 :] = [now]
+        if len(self._risen_at) > _BURST_REQUESTS and now - self._risen_at[-1 - _BURST_REQUESTS] < _BURST_SECONDS:
+            self.burst_until = now + _BURST_SECONDS
 
     def _leave(self, ticket: Ticket) -> None:
         self.tickets.discard(ticket)

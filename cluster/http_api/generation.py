@@ -135,6 +135,7 @@ class _Response:
             "system_fingerprint": first.system_fingerprint,
         }
         self._body = generation.body
+        self._resumed = bool(generation.requests[0].resume)  # then a writer first goes over what the caller has
         self._writers = [generation.writer(position, opening) for position, opening in enumerate(openings)]
         self._usages = [Counter(prompt_tokens=len(opening.prompt_token_ids)) for opening in openings]
         self._total = sum(self._usages, Counter[str]())
@@ -152,7 +153,7 @@ class _Response:
         for choice in choices:
             if (fields := writer.choice(choice)) is not None:
                 written.append(self._wrap(position, choice, fields))
-            if len(choice.token_ids) > _TOKENS_PER_TURN or (first and self._body.resume):
+            if len(choice.token_ids) > _TOKENS_PER_TURN or (first and self._resumed):
                 await asyncio.sleep(0)
         self._count(position, chunk)
         return written

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -33,7 +34,8 @@ class CappedServer:
 def server(tiny_model, pytestconfig):
     command = [sys.executable, "-m", "tests.limits.capped_server", tiny_model]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=pytestconfig.rootpath, **pipes) as process:
+    environment = {**os.environ, "RAYON_NUM_THREADS": "2"}  # or a tokenizer thread a core could use up the cap
+    with subprocess.Popen(command, cwd=pytestconfig.rootpath, env=environment, **pipes) as process:
         try:
             http_port, grpc_port = json.loads(process.stdout.readline())
             options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]

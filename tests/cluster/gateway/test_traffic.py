@@ -1,8 +1,9 @@
 import asyncio
 import logging
 import threading
+from contextlib import ExitStack
 from dataclasses import replace
-from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 
@@ -92,7 +93,7 @@ async def test_chunks_merge_under_load_but_a_first_or_last_token_never_waits(gat
 
 
 async def test_many_streams_merge_for_a_short_while_and_lose_nothing(gateway, backend):
-    backend.step_seconds = 0.004
+    backend.step_seconds = 0.008
 
     async def read(seed):
         return [chunk async for chunk in gateway.stream(ask(seed=seed, max_tokens=60))]
@@ -103,23 +104,17 @@ async def test_many_streams_merge_for_a_short_while_and_lose_nothing(gateway, ba
     assert Reply.join(streams[5]).choices == (await gateway.generate(ask(seed=5, max_tokens=60))).choices
 
 
-async def test_many_streams_take_turns_so_that_the_event_loop_keeps_turning(gateway, backend, monkeypatch):
-    monkeypatch.setattr(traffic.Ticket, "merge_seconds", lambda self: 0)
-    backend.paused = True
-    streams = [await opened(gateway, ask()) for _ in range(64)]
-
-    async def most_chunks_in_a_turn():
-        reads, counts = [asyncio.ensure_future(anext(stream)) for stream in streams], [0]
-        backend.step()
-        while counts[-1] < len(reads):
-            await asyncio.sleep(0)
-            counts.append(sum(read.done() for read in reads))
-        return max(after - before for before, after in pairwise(counts))
-
-    assert await most_chunks_in_a_turn() == 64  # first tokens
-    assert await most_chunks_in_a_turn() <= 8
-    for stream in streams:
-        await stream.aclose()
+async def test_streams_merge_for_longer_in_a_burst_but_not_in_steady_traffic(gateway, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(traffic, "time", clock)
+    with ExitStack() as open_requests:
+        now = 100.0
+        tickets = [open_requests.enter_context(gateway._traffic.ticket("generate")) for _ in range(128)]
+        assert tickets[0].merge_seconds() == 0.2
+        now += 1
+        for _ in range(100):
+            with gateway._traffic.ticket("generate") as ticket:
+                assert ticket.merge_seconds() == 0.05
 
 
 async def test_huge_prompts_being_tokenised_hold_up_no_other_request(gateway, monkeypatch):

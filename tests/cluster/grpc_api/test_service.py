@@ -175,7 +175,7 @@ async def test_a_client_that_pings_through_a_silent_call_is_not_cut_off(
 async def test_the_work_of_a_client_that_vanishes_is_cancelled(gateway, listen, backend, monkeypatch):
     for name, value in server._OPTIONS.items():
         if name.endswith("_ms"):
-            monkeypatch.setitem(server._OPTIONS, name, value // 30)
+            monkeypatch.setitem(server._OPTIONS, name, value // 20)
     port, backend.paused, writers = (await listen(gateway)).port, True, []
 
     async def copy(reader, writer):

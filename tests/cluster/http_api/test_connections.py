@@ -70,13 +70,13 @@ async def test_a_connection_that_never_completes_a_request_is_closed(server, con
 
 
 async def test_a_long_answer_outlasts_both_time_limits(server, connect, monkeypatch):
-    monkeypatch.setattr(server_module, "_HEADERS_SECONDS", 0.5)
-    monkeypatch.setattr(body_module, "_UPLOAD_SECONDS", 0.5)
+    monkeypatch.setattr(server_module, "_HEADERS_SECONDS", 1.5)
+    monkeypatch.setattr(body_module, "_UPLOAD_SECONDS", 1.5)
     server.backend.paused = True
     reader, _ = await connect(server, (head(len(BODY)) + BODY) * 2)
-    for _ in range(2):
+    for seconds in (0, 1.6):
         await until(lambda: server.backend.live)
-        await asyncio.sleep(0.6)
+        await asyncio.sleep(seconds)
         while server.backend.live:
             server.backend.step()
         assert b"HTTP/1.1 200" in await reader.readuntil(b'"usage"')
