@@ -1,3 +1,5 @@
+import pkgutil
+
 import pytest
 from ray.serve.exceptions import RayServeException
 
@@ -47,3 +49,11 @@ def test_args_win_over_the_config_file_that_they_name(tmp_path):
 def test_a_setting_that_would_not_do_what_it_says_is_refused(args, advice):
     with pytest.raises(StartupError, match=advice):
         read_args({"model": "m", **args})
+
+
+def test_the_names_that_released_serve_configs_hold_still_work(monkeypatch):
+    monkeypatch.setattr("ray.is_initialized", lambda: True)
+    monkeypatch.setattr("ray.nodes", lambda: [{"Alive": True, "Resources": {"CPU": 1}}])
+    application = pkgutil.resolve_name("samedraw.cluster.serve:build_app")({"model": "m"})
+    assert application._bound_deployment.name == "Gateway"
+    assert callable(pkgutil.resolve_name("samedraw.cluster.serve.add_servicers"))
