@@ -29,7 +29,7 @@ _SYSTEM_CONFIG = {
     "enable_worker_prestart": False,  # an idle Python process for each core
     "prestart_worker_first_driver": False,
     "enable_metrics_collection": False,
-    "event_stats_print_interval_ms": -1,  # tables that every process would add to its log each minute
+    "event_stats_print_interval_ms": 86_400_000,  # tables in every log, by default each minute; at -1 the GCS spins
     "local_fs_capacity_threshold": 1.0,  # it would warn of a full disk every 10 s, for objects that we never spill
     "kill_worker_timeout_milliseconds": 500,  # how long a frozen worker outlives its replica
     "memory_monitor_refresh_ms": 0,  # it would kill a worker for other programs' memory
