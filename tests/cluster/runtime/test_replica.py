@@ -8,9 +8,11 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 import ray
 
@@ -88,6 +90,13 @@ async def test_a_killed_or_frozen_rank_is_replaced_with_its_group_and_the_answer
     os.kill(rank_pid(capsys, rank), harm)
     await until(lambda: not any(process.is_running() for process in group) and inbox.over)
     assert inbox.exact
+
+
+def test_an_idle_private_ray_leaves_the_cores_to_the_engines(head):
+    servers = [each for each in psutil.Process().children(recursive=True) if each.name() in ("gcs_server", "raylet")]
+    before = sum(sum(each.cpu_times()[:2]) for each in servers)
+    time.sleep(1)
+    assert len(servers) == 2 and sum(sum(each.cpu_times()[:2]) for each in servers) - before < 0.25
 
 
 async def test_a_stuck_step_counts_as_a_stall_and_idleness_does_not(pool, caplog):
