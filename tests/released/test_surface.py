@@ -16,3 +16,8 @@ def lacking(surface, wanted):
 
 def test_nothing_that_was_released_is_gone_or_changed():
     assert lacking(public_surface(), RELEASED) == []
+
+
+def test_nothing_is_public_by_accident():
+    """What is meant to stay for ever goes into surface.yaml, as surface.py says."""
+    assert lacking(RELEASED, public_surface()) == []
