@@ -49,8 +49,9 @@ def with_named_target(config: EngineConfig) -> EngineConfig:
 def download(model: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
+    options: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": "model*/*", "tqdm_class": _late_bar()}
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns="model*/*"))
+        return Path(snapshot_download(model, revision=revision, **options))
     except errors.GatedRepoError as error:
         raise StartupError(f"{model} is gated: ask for access on its hub page, and set $HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:
@@ -62,6 +63,21 @@ def download(model: str, revision: str | None, patterns: list[str]) -> Path:
         raise StartupError(f"{model!r} is neither a folder nor a model on the hub or in its cache: {reason}") from error
     except Exception as error:  # a full disk, or one of its HTTP library's errors
         raise StartupError(f"cannot download {model}: {first_line(error)}") from error
+
+
+def _late_bar() -> type:
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        """Shows only once a download has taken a while, so that a cached model prints nothing."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 2})
+
+        def display(self, *arguments: Any, **options: Any) -> bool:  # the hub's refreshes ignore the delay
+            return self.format_dict["elapsed"] >= self.delay and super().display(*arguments, **options)
+
+    return LateBar
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -85,8 +101,8 @@ def load_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":
         raise StartupError(f"{folder} has no tokenizer: it needs one of {', '.join(_TOKENIZER_FILES)}")
     # AutoTokenizer rebuilds the rules from a class that it picks by the model's type and path, and so loses some.
     kind: Any = PreTrainedTokenizerFast if (folder / "tokenizer.json").is_file() else AutoTokenizer
-    try:
-        return kind.from_pretrained(folder, trust_remote_code=False)
+    try:  # left unset, fix_mistral_regex gives advice that an operator cannot follow, for other models too
+        return kind.from_pretrained(folder, trust_remote_code=False, fix_mistral_regex=False)
     except Exception as error:  # the tokenizers library raises a bare Exception for a damaged file
         raise StartupError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from error
 
