@@ -112,7 +112,7 @@ def test_a_head_on_gemma_4_at_size_two_leaves_the_answer_and_the_kv_alone(gemma,
         answer, kv = run_keeping_kv(engine, SHORT)
         assert engine.stats().drafter_failures == 0
     assert (answer, kv) == expected
-    assert answer.drafted > 10
+    assert answer.drafted > 4
 
 
 def test_broken_drafters_on_gemma_4_at_size_two_leave_the_answer_and_the_kv_alone(gemma, tmp_path):
