@@ -99,7 +99,7 @@ def test_a_condition_that_did_not_happen_is_not_a_pass(local, monkeypatch):
 def test_random_weights_are_gibberish_though_computed_rightly(local):
     table = local("--drafter", "none", "--only", "correctness")
     assert table.named("FAIL") == ["not gibberish"]
-    assert table.named("pass") == ["audit in one prefill", "unseeded draws", "the same logprobs"]
+    assert table.named("pass") == ["audit in one prefill", "unseeded draws", "logprobs agree"]
 
 
 def test_an_engine_that_repeats_but_is_wrong_is_found(local, monkeypatch):
@@ -107,14 +107,14 @@ def test_an_engine_that_repeats_but_is_wrong_is_found(local, monkeypatch):
     monkeypatch.setattr(Rope, "table", lambda rope, size: table_of(Rope(rope.frequencies[::-1]), size))
     monkeypatch.setattr(Engine, "add", lambda engine, request: add(engine, dataclasses.replace(request, seed=0)))
     table = local("--drafter", "none", "--only", "correctness")
-    assert table.named("FAIL") == ["not gibberish", "unseeded draws", "the same logprobs"]
+    assert table.named("FAIL") == ["not gibberish", "unseeded draws", "logprobs agree"]
 
 
 def test_the_rejection_verifier_is_held_to_its_own_promise(local, good_drafter):
     flags = ["--drafter", good_drafter, "--verifier", "rejection"]
     table = local(*flags, "--only", "correctness", "prefix-cache", "chunked-prefill", "preemption")
     assert table.named("FAIL") == ["not gibberish"] and not table.named("inconclusive")
-    assert {"audit in one prefill", "the same logprobs"} < set(table.named("pass"))
+    assert {"audit in one prefill", "logprobs agree"} < set(table.named("pass"))
     assert table.says("tokens that fit their logprobs .* only greedy answers count")
 
 

@@ -52,7 +52,7 @@ def check_locally(
             return
     if "correctness" in topics:
         report.begin("With transformers, in fp32 on the CPU")
-        report.add("the same logprobs", check.second_opinion())
+        report.add("logprobs agree", check.second_opinion())
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
