@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from concurrent import futures
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,7 +72,9 @@ class Grammars:
 
             vocabulary = llguidance.hf.from_tokenizer(tokenizer, eos_token=self._eos_ids or None)
             compiler = futures.ThreadPoolExecutor(1, "grammars")
-            self._fresh_matcher = lru_cache(_COMPILED_GRAMMARS)(partial(compiler.submit, _compile, vocabulary))
+            self._fresh_matcher = lru_cache(_COMPILED_GRAMMARS)(
+                lambda grammar: compiler.submit(_compile, vocabulary, grammar)
+            )
         except (ImportError, ValueError) as error:  # plain requests can still be served
             self._unusable = f"grammars cannot be used with this model: {first_line(error)}"
 
