@@ -143,6 +143,17 @@ def test_a_prompt_that_needs_the_whole_pool_is_not_starved_by_an_endless_stream_
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
+def test_the_next_turn_reuses_an_answers_pages_but_not_one_whose_last_token_was_never_run(overlaps):
+    for length, reused in [(2 * PAGE_TOKENS, PAGE_TOKENS), (2 * PAGE_TOKENS + 1, 2 * PAGE_TOKENS)]:
+        engine, updates = simulated_engine(StepLimits(1, 64, 64), PAGES, overlaps), []
+        engine.add(SequenceRequest("first", [1], 0, length - 1))
+        engine.add(SequenceRequest("next", [1, *continuation([1], 0, length - 1), 2], 0, 1))
+        while engine.has_work:
+            updates += engine.step()
+        assert (updates[-1].id, updates[-1].cached_tokens) == ("next", reused)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
 def test_steered_sequences_guess_from_the_settled_tokens_and_spoil_no_shared_page(overlaps):
     seen = Counter()
     for seed in SEEDS:
