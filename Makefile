@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null)
-# Without a GPU, this release of torch spares the CUDA libraries where the index offers its CPU build.
-TORCH ?= $(if $(GPU),torch,torch==2.13.0)
+# With a GPU, the release of torch that the kernels are tested on. Without, one that spares the CUDA libraries where
+# the index offers its CPU build.
+TORCH ?= $(if $(GPU),torch==2.11.0,torch==2.13.0)
 # Some tests measure a GPU's memory, and need it to themselves.
 JOBS ?= $(if $(GPU),0,2)
 PARALLEL := --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
