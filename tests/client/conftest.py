@@ -1,1 +1,1 @@
-from tests.cluster.gateway.harness import address, backend, gateway, listen, make_gateway  # noqa: F401
+from tests.cluster.gateway.harness import address, backend, gateway, listen, make_gateway, relay  # noqa: F401

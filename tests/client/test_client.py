@@ -4,7 +4,7 @@ import inspect
 import socket
 import subprocess
 import sys
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -227,28 +227,6 @@ def test_only_time_without_a_server_counts_against_the_resume_timeout(monkeypatc
         progress.read(opening)
     with pytest.raises(RequestError):
         progress.pause_before_resuming(None, closed=False)
-
-
-@pytest.fixture
-async def relay(address):
-    """Passes bytes to the server and back, until it is `deaf`."""
-    relay = SimpleNamespace(deaf=False)
-
-    async def pump(reader, writer):
-        with closing(writer), suppress(ConnectionError):
-            while data := await reader.read(1 << 16):
-                if not relay.deaf:
-                    writer.write(data)
-
-    async def accept(from_client, to_client):
-        relay.to_client = to_client
-        from_server, to_server = await asyncio.open_connection(*address.split(":"))
-        await asyncio.gather(pump(from_client, to_server), pump(from_server, to_client))
-
-    server = await asyncio.start_server(accept, "127.0.0.1", 0)
-    relay.port = server.sockets[0].getsockname()[1]
-    with closing(server):
-        yield relay
 
 
 async def test_a_stream_that_a_proxy_resets_is_resumed(connect, relay, backend):

@@ -2,6 +2,8 @@
 
 import asyncio
 import dataclasses
+from contextlib import closing, suppress
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -87,3 +89,25 @@ async def listen():
 @pytest.fixture
 async def address(gateway, listen):
     return f"127.0.0.1:{(await listen(gateway)).port}"
+
+
+@pytest.fixture
+async def relay(address):
+    """Passes bytes to the server and back, until it is `deaf`."""
+    relay = SimpleNamespace(deaf=False)
+
+    async def pump(reader, writer):
+        with closing(writer), suppress(ConnectionError):
+            while data := await reader.read(1 << 16):
+                if not relay.deaf:
+                    writer.write(data)
+
+    async def accept(from_client, to_client):
+        relay.to_client = to_client
+        from_server, to_server = await asyncio.open_connection(*address.split(":"))
+        await asyncio.gather(pump(from_client, to_server), pump(from_server, to_client))
+
+    server = await asyncio.start_server(accept, "127.0.0.1", 0)
+    relay.port = server.sockets[0].getsockname()[1]
+    with closing(server):
+        yield relay

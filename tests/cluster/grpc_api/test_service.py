@@ -102,16 +102,18 @@ async def test_each_refusal_is_counted_once_whichever_layer_makes_it(channel, st
 
 @pytest.mark.parametrize("method", ["Generate", "GenerateStream"])
 @pytest.mark.parametrize("ending", ["cancel", "deadline", "disconnect"])
-async def test_a_call_that_ends_early_cancels_all_its_sequences(stub, channel, backend, method, ending):
+async def test_a_call_that_ends_early_cancels_all_its_sequences(relay, backend, method, ending):
     backend.paused = True
-    call = getattr(stub, method)(hello(n=4), timeout=0.5 if ending == "deadline" else None)
-    await until(lambda: backend.submitted)
-    if ending == "cancel":
-        call.cancel()
-    elif ending == "disconnect":
-        await channel.close()
-    await until(lambda: len(backend.cancelled) == 4)
-    assert not backend.live
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{relay.port}") as channel:
+        await channel.channel_ready()
+        call = getattr(InferenceStub(channel), method)(hello(n=4), timeout=0.5 if ending == "deadline" else None)
+        await until(lambda: backend.submitted)
+        if ending == "cancel":
+            call.cancel()
+        elif ending == "disconnect":
+            relay.to_client.close()
+        await until(lambda: len(backend.cancelled) == 4)
+        assert not backend.live
 
 
 async def test_a_reader_that_stalls_in_a_write_delays_nobody_and_can_still_cancel(address, stub, gateway, backend):
