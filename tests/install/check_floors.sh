@@ -20,7 +20,8 @@ install_floors() {
 }
 
 install_floors --extra plot
-pytest "$@" --ignore tests/cluster/serve
+# The soak must stall a gRPC reader, and the oldest grpcio ignores the option that narrows its window.
+pytest "$@" --ignore tests/cluster/serve --ignore tests/soak
 
 # Ray Serve has higher floors of its own, so it comes second.
 install_floors --extra serve
