@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import inspect
+from types import SimpleNamespace
 
 import yaml
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
@@ -10,12 +11,22 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 import samedraw
 from samedraw import cli, sampling
 from samedraw.cluster.gateway.errors import Code
+from samedraw.cluster.http_api import schemas
+from samedraw.cluster.http_api.app import create_app
 from samedraw.protos import inference_pb2
+
+_BODIES = {
+    "/v1/chat/completions": schemas.ChatBody,
+    "/v1/completions": schemas.CompletionBody,
+    "/v1/audit": schemas.Claim,
+    "/tokenize": schemas.TokenizeBody,
+    "/detokenize": schemas.DetokenizeBody,
+}
 
 
 def public_surface():
     """The parts of each public thing. An addition only adds parts, and any other change takes one away."""
-    return {name: list(parts) for source in (_python, _commands, _proto) for name, parts in source()}
+    return {name: list(parts) for source in (_python, _commands, _http, _proto) for name, parts in source()}
 
 
 def _python():
@@ -55,6 +66,12 @@ def _commands():
         parser = argparse.ArgumentParser(add_help=False)
         command.add_arguments(parser)
         yield f"samedraw {name}", [flag for each in parser._actions for flag in each.option_strings or [each.metavar]]
+
+
+def _http():
+    for route in create_app(SimpleNamespace(chat_template=None)).routes:
+        body = _BODIES.get(route.path)
+        yield route.path_format, [*sorted(route.methods), *(body.__struct_fields__ if body else ())]
 
 
 def _proto():

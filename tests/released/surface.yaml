@@ -126,6 +126,28 @@ samedraw check: [MODEL, --only, --timeout, --url, --ca-file, --config, --model, 
   --placement-timeout, --stall-timeout, --recovery-timeout, --shutdown-timeout, --host, --port, --grpc-port,
   --api-key, --ssl-certfile, --ssl-keyfile, --ssl-ca-certs, --allowed-origins, --max-queued-sequences,
   --max-request-bytes, --stalled-reader-timeout, --log-level]
+/v1/chat/completions: [POST, model, stream, stream_options, return_token_ids, system_fingerprint, cache_salt,
+  add_special_tokens, seed, temperature, top_p, top_k, min_p, max_tokens, min_tokens, n, best_of, selector,
+  vote_pattern, presence_penalty, frequency_penalty, repetition_penalty, logit_bias, stop, stop_token_ids,
+  ignore_eos, include_stop_str_in_output, skip_special_tokens, prompt_logprobs, response_format, structured_outputs,
+  guided_json, guided_regex, guided_choice, messages, chat_template_kwargs, add_generation_prompt, continue_final_message,
+  date, max_completion_tokens, logprobs, top_logprobs, tools, tool_choice, parallel_tool_calls, reasoning_effort,
+  resume]
+/v1/completions: [POST, model, stream, stream_options, return_token_ids, system_fingerprint, cache_salt,
+  add_special_tokens, seed, temperature, top_p, top_k, min_p, max_tokens, min_tokens, n, best_of, selector,
+  vote_pattern, presence_penalty, frequency_penalty, repetition_penalty, logit_bias, stop, stop_token_ids,
+  ignore_eos, include_stop_str_in_output, skip_special_tokens, prompt_logprobs, response_format, structured_outputs,
+  guided_json, guided_regex, guided_choice, prompt, echo, logprobs, resume]
+/v1/audit: [POST, token_ids]
+/v1/models: [GET, HEAD]
+/v1/models/{name}: [GET, HEAD]
+/tokenize: [POST, model, prompt, messages, tools, chat_template_kwargs, add_generation_prompt, continue_final_message,
+  date, add_special_tokens]
+/detokenize: [POST, tokens, model, skip_special_tokens]
+/health: [GET, HEAD]
+/ready: [GET, HEAD]
+/metrics: [GET, HEAD]
+/version: [GET, HEAD]
 samedraw.v1.Inference: ['Generate:GenerateRequest:GenerateResponse', 'GenerateStream:GenerateRequest:GenerateResponse',
   'Audit:AuditRequest:AuditResponse', 'Tokenize:TokenizeRequest:TokenizeResponse', 'Detokenize:DetokenizeRequest:DetokenizeResponse',
   'GetModelInfo:GetModelInfoRequest:ModelInfo']
