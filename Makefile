@@ -11,7 +11,7 @@ PARALLEL := --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 # What check-install installs from: wheel or git.
 FROM ?= wheel
 
-.PHONY: env test lint demo soak check-install check-floors check-deploy
+.PHONY: env test test-slow lint demo soak check-install check-floors check-deploy
 
 env: $(VENV)/.installed
 
@@ -22,7 +22,10 @@ $(VENV)/.installed: pyproject.toml $(wildcard setup.py kernels/cpu/native/*)
 	touch $@
 
 test: env
-	$(BIN)/pytest $(PARALLEL)
+	$(BIN)/pytest $(PARALLEL) -m 'not slow'
+
+test-slow: env
+	$(BIN)/pytest $(PARALLEL) -m slow
 
 lint: env
 	$(BIN)/ruff check .

@@ -5,6 +5,8 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from samedraw import Client
 from tests.cluster.servers import Server, find_workers, is_gone, wait_until
 
@@ -30,6 +32,7 @@ def drafter_failures(server):
     return sum(float(line.split()[-1]) for line in lines if line.startswith("samedraw_drafter_failures_total"))
 
 
+@pytest.mark.slow
 def test_the_answer_is_the_same_when_two_ranks_draft_freeze_and_are_gone(tiny_model, good_drafter, tmp_path):
     with (
         Server(tmp_path / "log", tiny_model, "--drafter", good_drafter, "--stall-timeout", 3, *FLAGS.split()) as server,

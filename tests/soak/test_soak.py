@@ -15,6 +15,7 @@ SHORT = Plan(
 
 
 @pytest.mark.timeout(900)  # a rebuild competes with the traffic, so a busy machine slows it twice over
+@pytest.mark.slow
 async def test_answers_hold_under_mixed_traffic_with_a_freeze_and_a_kill(tiny_model, good_drafter, tmp_path):
     record = await soak(SHORT, tiny_model, good_drafter, tmp_path / "log")
     found = list(findings(record))

@@ -256,6 +256,7 @@ def smollm_in_one_process(smollm_requests):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.slow
 async def test_a_real_model_gives_the_same_bits_on_any_number_of_actors(
     pool, smollm_requests, smollm_in_one_process, ranks
 ):

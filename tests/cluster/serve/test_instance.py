@@ -22,7 +22,7 @@ from tests.cluster.gateway.harness import HELLO, ask
 from tests.cluster.serve.conftest import AGENT_PORT, ARGS, KEY, REPLICA_PORTS, wait_long
 from tests.cluster.servers import is_gone, wait_until
 
-pytestmark = pytest.mark.timeout(900)  # the first test starts a dozen processes
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # the first test starts a dozen processes
 
 SHORT = {"seed": 3, "max_tokens": 12, "ignore_eos": True}
 LONG = {"seed": 1, "max_tokens": 1000, "ignore_eos": True}
