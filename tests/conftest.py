@@ -28,6 +28,17 @@ SLOW_FILES = [
 ]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--card", help="on a Hopper GPU, take the kernels that another of other_cards.CARDS would")
+
+
+def pytest_configure(config):
+    if card := config.getoption("card"):
+        from tests.kernels.other_cards import pretend
+
+        pretend(card)
+
+
 def pytest_collection_modifyitems(items):
     def rank(item):
         return next((at for at, start in enumerate(SLOW_FILES) if item.nodeid.startswith(start)), len(SLOW_FILES))

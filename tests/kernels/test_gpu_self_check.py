@@ -20,7 +20,7 @@ from samedraw.workers.config import StartupError
 from tests.kernels.other_cards import CARDS
 from tests.workers.harness import request, run, small_engine
 
-ON_GPU = torch.cuda.is_available()
+ON_GPU, ROOT = torch.cuda.is_available(), Path(__file__).parents[2]
 
 
 def check(device):
@@ -91,17 +91,33 @@ def test_a_wrong_kernel_stops_start_up(kernels, tiny_model):
         small_engine(tiny_model)
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() != (9, 0), reason="other cards are played by Hopper")
-@pytest.mark.timeout(900)  # each compiles every kernel anew
-@pytest.mark.parametrize("card", CARDS)
+def on_other_cards(cards):
+    hopper = ON_GPU and torch.cuda.get_device_capability() == (9, 0)
+    marks = [pytest.mark.gpu, pytest.mark.skipif(not hopper, reason="Hopper plays them"), pytest.mark.timeout(900)]
+    return pytest.mark.parametrize("card", [pytest.param(card, marks=marks) for card in cards])
+
+
+def assert_passes(*command, **environment):
+    result = subprocess.run(command, env=os.environ | environment, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]
+
+
+@on_other_cards(CARDS)
 def test_every_path_that_a_card_can_select_is_right(card):
     plain = [sys.executable, "-m", "tests.kernels.other_cards", card]
     sanitized = ["compute-sanitizer", "--error-exitcode=1", "--target-processes=application-only", *plain]
     for command in (plain, sanitized) if shutil.which(sanitized[0]) else (plain,):
-        environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or a stray access would land in a pool
-        result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-        assert result.returncode == 0, result.stdout[:3000] + result.stderr[-2000:]
+        assert_passes(*command, PYTORCH_NO_CUDA_MEMORY_CACHING="1")  # or a stray access would land in a pool
+
+
+@on_other_cards(["A100", "L4"])
+def test_formats_experts_and_hybrids_are_right_and_keep_their_bits_on_another_card(card):
+    files = "kernels/test_gpu_quantised kernels/test_experts kernels/test_latent kernels/test_recurrent"
+    paths = [f"tests/{file}.py" for file in [*files.split(), "workers/test_same_bits"]]
+    of_engines = "(block-fp8 or awq or gpt-oss or qwen3-next) and (mixed_batch or small_chunks)"
+    of_latent = "published_widths and False"  # the others need an FP8 cache, which an A100 cannot have
+    chosen = f"({of_engines}) or ({of_latent}) or not (cpu or test_latent or test_same_bits)"
+    assert_passes(sys.executable, "-m", "pytest", "-q", "--tb=short", "--card", card, "-k", chosen, *paths)
 
 
 @pytest.mark.gpu
