@@ -140,10 +140,35 @@ def _multiply_packed(
 
 
 @gluon.jit
+def _now(x: gl.tensor) -> gl.tensor:
+    """LLVM would work it out later, and keep its operands in registers until then."""
+    return gl.inline_asm_elementwise("", "=r,0", [x], gl.float32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def _block_scales(
+    own: gl.tuple,
+    sizes: gl.tuple,
+    first_row: gl.tensor,
+    first_line: gl.tensor,
+    block: gl.tensor,
+    BANDS: gl.constexpr,
+    SUMS: gl.constexpr,
+) -> tuple:
+    """Of the even and the odd lines, and of each band's rows."""
+    x_scales_ptr, scales_ptr = own
+    rows, lines, _ = sizes
+    pair_ptr, of_rows = scales_ptr + block * lines + first_line, ()  # type: gl.tensor, tuple
+    for band in gl.static_range(BANDS):
+        row_ids = first_row + band * _HALF + gl.arange(0, _HALF, gl.SliceLayout(1, SUMS))
+        of_rows += (gl.load(x_scales_ptr + (block * rows + gl.minimum(row_ids, rows - 1)))[:, None],)
+    return (gl.load(pair_ptr), gl.load(pair_ptr + 1)), of_rows
+
+
+@gluon.jit
 def _multiply_block_fp8(ring: gl.tuple, sizes: gl.tuple, end: Epilogue, own: gl.tuple, WHICH: gl.constexpr) -> None:
     """The sources are x and a weight that is `aligned`. A warpgroup takes half the rows, 64 at a time."""
     rows, lines, blocks = sizes
-    x_scales_ptr, scales_ptr = own
     BLOCK_M: gl.constexpr = ring[0][0].shape[1]
     BANDS: gl.constexpr = BLOCK_M // 2 // _HALF
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _LINES, 32])
@@ -153,25 +178,24 @@ def _multiply_block_fp8(ring: gl.tuple, sizes: gl.tuple, end: Epilogue, own: gl.
         first_row, first_line = place_tile(tile, rows, lines, BLOCK_M, _LINES)
         first_row += WHICH * BANDS * _HALF
         totals, product = (nothing,) * BANDS, nothing
+        later = _block_scales(own, sizes, first_row, first_line, 0, BANDS, SUMS)
         for block in range(blocks):
-            pair_ptr = scales_ptr + block * lines + first_line
-            pair, of_rows = (gl.load(pair_ptr), gl.load(pair_ptr + 1)), ()  # type: tuple, tuple
+            pair, of_rows = later
+            scales = ()  # type: tuple
             for band in gl.static_range(BANDS):
-                row_ids = first_row + band * _HALF + gl.arange(0, _HALF, gl.SliceLayout(1, SUMS))
-                of_rows += (gl.load(x_scales_ptr + block * rows + gl.minimum(row_ids, rows - 1))[:, None],)
+                scales += ((_now(of_rows[band] * pair[0]), _now(of_rows[band] * pair[1])),)
+            # A block ahead, since they take longer to come than a product takes to run.
+            later = _block_scales(own, sizes, first_row, first_line, gl.minimum(block + 1, blocks - 1), BANDS, SUMS)
             x, weight = _take(ring, turn)
             added = ()  # type: tuple
             for band in gl.static_range(BANDS):
                 own_x = x.slice((WHICH * BANDS + band) * _HALF, _HALF)
                 # It starts from zero. Saying so outright would let ptxas spill, to find it registers of its own.
                 started = warpgroup_mma(own_x, weight.permute([1, 0]), product, use_acc=rows < 0, is_async=True)
-                scale = gl.where(even, of_rows[band] * pair[0], of_rows[band] * pair[1])
                 product = warpgroup_mma_wait(0, [started])
                 if band == BANDS - 1:
                     _release(ring, turn)
-                total = gl.fma(product, scale, totals[band])
-                # Or LLVM would leave this until after the next product, which then needs registers too.
-                added += (gl.inline_asm_elementwise("", "=r,0", [total], gl.float32, is_pure=False, pack=1),)
+                added += (_now(gl.fma(product, gl.where(even, scales[band][0], scales[band][1]), totals[band])),)
             totals, turn = added, turn + 1
         for band in gl.static_range(BANDS):
             _store(totals[band], end, rows, first_row + band * _HALF, first_line)
