@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -30,10 +30,19 @@ class _Rope:
         return heads.split([heads.shape[2] - 2 * self.kv_heads, self.kv_heads, self.kv_heads], dim=2)
 
     def rotated(self, x: Tensor, norm: Tensor | None) -> Tensor:
-        x, (positions, width) = normed(x, norm, self.eps), (x.shape[1], self.rotations.shape[1])
-        cos, sin = self.rotations[:positions, None].to(x.dtype).tensor_split(2, dim=2)
-        low, high, rest = x.split([width // 2, width // 2, self.head_size - width], dim=3)
-        return torch.cat([torch.addcmul(low * cos, high, -sin), torch.addcmul(high * cos, low, sin), rest], dim=3)
+        """In few operations, since a small pass is bound by their launches."""
+        x, width = normed(x, norm, self.eps), self.rotations.shape[1]
+        cos, sin = _by_column(self.rotations, x.shape[1], x.dtype)
+        pairs, *rest = x.tensor_split([width], dim=3) if width < self.head_size else [x]
+        turned = torch.addcmul(pairs * cos, pairs.roll(width // 2, dims=3), sin)
+        return torch.cat([turned, *rest], dim=3) if rest else turned
+
+
+@lru_cache(maxsize=4)
+def _by_column(rotations: Tensor, positions: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """What multiplies each column, and what multiplies the other of its pair."""
+    cos, sin = rotations[:positions, None].to(dtype).tensor_split(2, dim=2)
+    return torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)
 
 
 class DifferentiableAttention:
@@ -106,12 +115,10 @@ def _attend(
     queries, keys = rope.rotated(queries, query_norm), (writer or rope).rotated(keys, key_norm)
     if rope.query_scales is not None:
         queries = queries * rope.query_scales[: qkv.shape[1], None, None].to(qkv.dtype)
-    # Only some of torch's fused kernels take grouped heads.
-    group = queries.shape[2] // keys.shape[2]
-    keys, values = (
-        each[:, :, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3)
-        for each in (keys, normed(values, value_norm, rope.eps))
-    )
+    values, group = normed(values, value_norm, rope.eps), queries.shape[2] // keys.shape[2]
+    # Of torch's fused kernels only flash attention takes grouped heads everywhere, and it has these limits.
+    if sinks is not None or window or qkv.element_size() != 2 or rope.head_size > 256:
+        keys, values = (each[:, :, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3) for each in (keys, values))
     if sinks is None:
         return _causal(queries, keys, values, scale, window, sink=False).flatten(2)
     # A sink is a key before the first, in a dimension of its own. Fused kernels take dimensions in eights.
@@ -127,5 +134,8 @@ def _causal(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window:
         mask = queries.new_ones(positions, positions, dtype=torch.bool).tril_().triu_(1 - window)
         mask[:, 0] |= sink
     queries, keys, values = (each.transpose(1, 2) for each in (queries, keys, values))
-    mixed = functional.scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None, scale=scale)
+    grouped = keys.shape[1] < queries.shape[1]
+    mixed = functional.scaled_dot_product_attention(
+        queries, keys, values, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
+    )
     return mixed.transpose(1, 2)
