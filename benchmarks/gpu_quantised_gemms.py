@@ -2,7 +2,7 @@
 
 python -m benchmarks.gpu_quantised_gemms [ROWS...]
 
-Ours take bf16 rows, so FP8's times include rounding them. cuBLAS is given rows that are rounded already.
+Ours take bf16 rows, so FP8's times include rounding them, which is also timed alone. cuBLAS gets them rounded.
 """
 
 import sys
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu_limits import graph_seconds
-from samedraw.kernels.gpu import layers
+from samedraw.kernels.gpu import layers, matmul_fp8
 from samedraw.workers.models.formats.rounding import rounded
 from samedraw.workers.models.formats.scheme import Form
 
@@ -50,6 +50,7 @@ def torch_int4(weight: Tensor) -> Product:
 CONTESTANTS: dict[str, Callable[[Tensor], Product]] = {
     "bf16": dense,
     "FP8": partial(ours, Form("fp8", fp8_inputs=True)),
+    "of which rounding": lambda weight: partial(matmul_fp8._round_rows, blocks=False),
     "block FP8": partial(ours, Form("fp8", 128, 128, fp8_inputs=True)),
     "cuBLAS FP8": cublas_fp8,
     "int8": partial(ours, Form("int8")),

@@ -19,7 +19,7 @@ from samedraw.kernels.layer_types import Activation
 
 _VERSION = 1  # raise it with any change that can move a bit
 _SEGMENT, _RANKS = tl.constexpr(1024), tl.constexpr(16)
-_REGISTERS = 128  # so that a decoding step expands in one wave
+_COLUMNS, _REGISTERS = 128, 128  # of a program that expands
 
 
 class _Operands(NamedTuple):
@@ -203,13 +203,12 @@ def _finish(
         num_warps=2,
         **launch_options(x.device),
     )
-    columns = 256 if height == 16 else 64
-    _expand_kernel[triton.cdiv(max(factors.widths), columns), 1 if activation else modules, len(tiles)](
+    _expand_kernel[triton.cdiv(max(factors.widths), _COLUMNS), 1 if activation else modules, len(tiles)](
         *(operands, product, factors.b, factors.scales),
         *(residual, 0 if residual is None else residual.stride(0), out, float(scale)),
         EDGES=(0, *accumulate(factors.widths)),
         ACTIVATION=activation,
-        BLOCK_N=columns,
+        BLOCK_N=_COLUMNS,
         num_stages=1,
         **launch_options(x.device) | ({"maxnreg": _REGISTERS} if chip(x.device).hopper else {}),
     )

@@ -36,6 +36,7 @@ _WAVE_TIMES = {
     Tile(128, 128, 64, warps=4, stages=6, bulk=True): 21.5,
     Tile(256, 128, 64, warps=8, stages=4, bulk=True): 39.0,
 }
+_PAIRED_COST = 1.15  # their small tiles move more bytes, which lowers the clock under a steady load
 
 
 def choose_tile(rows: int, weight: Tensor) -> Tile:
@@ -83,7 +84,7 @@ def _many_rows_tile(rows: int, lines: int, multiprocessors: int) -> Tile:
 
     def microseconds(tile: Tile) -> float:
         waves = tile.programs(rows, lines) / multiprocessors
-        return (max(waves, 2) if paired(tile) else math.ceil(waves)) * _WAVE_TIMES[tile]
+        return (max(waves, 2) * _PAIRED_COST if paired(tile) else math.ceil(waves)) * _WAVE_TIMES[tile]
 
     tile = min(_WAVE_TIMES, key=microseconds)
     return replace(tile, warps=8, stages=3) if paired(tile) else tile
@@ -120,8 +121,9 @@ def fp8_tile(rows: int, lines: int, blocks: bool, device: torch.device, routing:
     if routing is not None:
         return Tile(128, 128, 128, warps=8, stages=3) if height > 64 else Tile(height, 128, 128, 4, 4, transposed=True)
     if height > 64:
-        dense = _many_rows_tile(rows, lines, multiprocessors)
-        tile = replace(dense, depth=2 * dense.depth)
+        dense, tall = _many_rows_tile(rows, lines, multiprocessors), Tile(128, 64, 256, 4, 4)
+        turned = dense.rows < dense.lines and tall.programs(rows, lines) <= multiprocessors
+        tile = tall if turned else replace(dense, depth=2 * dense.depth)
     elif triton.cdiv(lines, 64) > multiprocessors:
         tile = Tile(height, 128, 256 if height < 64 else 128, warps=4, stages=3 if height < 64 else 4, transposed=True)
     else:
