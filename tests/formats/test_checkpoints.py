@@ -33,7 +33,7 @@ def copy(tiny_model, tmp_path):
 
 def stored_module(name, config=None, **changes):
     layout = LAYOUTS[name]
-    matrix, scales = quantise(torch.randn(200, 160), layout)
+    matrix, scales = quantise(torch.randn(200, 160) / 4, layout)
     tensors = {f"m.{key}": each for key, each in (layout.tensors(matrix, scales) | changes).items() if each is not None}
     scheme = read_scheme({"text_config": {"quantization_config": layout.config | (config or {})}})
     return matrix, read_quantised(

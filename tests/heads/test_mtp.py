@@ -71,7 +71,8 @@ def test_the_oracle_is_wired_as_transformers_own_head(family, tmp_path):
     target = transformers.AutoModelForCausalLM.from_pretrained(pair.save(tmp_path), dtype=torch.float32)
     target._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2\."]  # where it looks for the head
     states = target.model(tokens[:, :-1]).last_hidden_state
-    _, logits, _ = MtpModel.from_pretrained(target)(tokens[:, 1:], states, None, torch.arange(1, 20)[None], None)
+    seen, positions = torch.ones_like(tokens[:, 1:]), torch.arange(1, 20)[None]
+    _, logits, _ = MtpModel.from_pretrained(target)(tokens[:, 1:], states, seen, positions, None)
     torch.testing.assert_close(logits[0, 0], pair.draft_logits(tokens[0].tolist(), []), atol=1e-4, rtol=0)
 
 

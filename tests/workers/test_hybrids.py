@@ -16,6 +16,7 @@ from samedraw.workers.models.families import parse_architecture
 from samedraw.workers.startup import _pace, start_engine
 from tests.families import family_model, save_family
 from tests.formats.checkpoints import quantise_folder
+from tests.formats.test_checkpoints import EXACT, ON_GPU, prompt_scores
 from tests.mtp_heads import WithHead
 from tests.tiny_heads import save_random_head
 from tests.tiny_models import END_OF_TURN, EOS, save_model
@@ -216,7 +217,7 @@ def test_a_quantised_checkpoint_as_published_agrees_with_transformers_and_drafts
     family, layout, tmp_path
 ):
     """Its makers leave the projections of strengths and decays dense."""
-    pair, on_gpu = WithHead(family), torch.cuda.is_available()
+    pair = WithHead(family)
     pair.save(tmp_path)
     ends = ("_proj", "_qkv", "_z", "_qkvz")
     decoded = quantise_folder(tmp_path, layout, lambda module: module.endswith(ends) and ".experts." not in module)
@@ -224,9 +225,11 @@ def test_a_quantised_checkpoint_as_published_agrees_with_transformers_and_drafts
         pair.target.get_submodule(module).weight.data = decoded[module]
     if family == "qwen3.5":
         make_multimodal(tmp_path)
-    settings = {"enforce_eager": True} | ({} if on_gpu else {"dtype": "float32"})
-    plain, drafting = (small_engine(tmp_path, drafter=each, draft_tokens=3, **settings) for each in ("none", "auto"))
-    assert_scores_agree(plain, pair.target, STEM, tolerance=1.5 if on_gpu else 2e-3)
+    exact = small_engine(tmp_path, device="cpu", dtype="float32")
+    assert_scores_agree(exact, pair.target, STEM, tolerance=2e-3)
+    plain, drafting = (small_engine(tmp_path, drafter=each, draft_tokens=3, **EXACT) for each in ("none", "auto"))
+    if ON_GPU:  # with FP8 activations, transformers' own scores of these models move by 1 on average
+        assert (prompt_scores(plain) - prompt_scores(exact)).abs().mean() < 1.5
     answers = run(drafting, REQUESTS[2:5])
     assert answers == run_alone(plain, REQUESTS[2:5])
     assert drafting.info.drafter == "mtp" and answers[2].cached >= 64 and answers[2].drafted > 30
