@@ -16,6 +16,7 @@ from torch import Tensor
 
 from samedraw.kernels.gpu.attention_schedule import (
     FOLD_FIELDS,
+    HOPPER_LANES,
     ITEM_FIELDS,
     NARROW_LANES,
     PROGRAMS_AT_ONCE,
@@ -44,7 +45,8 @@ from samedraw.kernels.layer_types import PAGE_TOKENS, LayerCache, Rows
 _PAGE, _ITEM_FIELDS, _FOLD_FIELDS = tl.constexpr(PAGE_TOKENS), tl.constexpr(ITEM_FIELDS), tl.constexpr(FOLD_FIELDS)
 _FOLD_UNROLL = tl.constexpr(16)
 _NO_WINDOW = 1 << 30
-_THREADS = tl.constexpr(128)
+_THREADS = tl.constexpr(128)  # of a narrow tile
+_LARGEST_GLUON_HEAD = 128  # that kernel has no room for more
 
 
 @triton.jit
@@ -82,6 +84,18 @@ def _extend(span: "Softmax", scores: tl.tensor, values: tl.tensor, scale: tl.ten
         _add_weighted(span[1], kept, weights, ones, ACROSS),
         _add_weighted(span[2], kept, weights, values, ACROSS),
     )
+
+
+@triton.jit
+def _widened(cached: tl.tensor, dtype: tl.constexpr, BLOCK_D: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
+    """Triton regroups the terms of an mma.sync, and not of a wgmma, if it sees that an operand was loaded in 8 bits.
+
+    At sizes other than 64 and 128, a product is the one in a narrow tile and the other in a wide, so it must not see.
+    """
+    wide = cached.to(dtype)
+    if HOPPER and cached.dtype.is_fp8() and dtype.is_fp16() and BLOCK_D != 64 and BLOCK_D != 128:
+        wide = tl.inline_asm_elementwise("", "=r,0", [wide], wide.dtype, is_pure=False, pack=2)
+    return wide
 
 
 @triton.jit(do_not_specialize=["table_stride", "window", "first_key"])
@@ -152,11 +166,11 @@ def _attention_kernel(
                 key_ids = block + offsets
                 cells = page_starts(pages, kv_head, KV_HEADS, SIZE)[:, None] + within_pages
                 cached = ((key_ids >= start) & (key_ids < end))[:, None] & (columns[None, :] < SIZE)
-                keys = tl.load(keys_ptr + cells, mask=cached, other=0.0).to(queries.dtype)
+                keys = _widened(tl.load(keys_ptr + cells, cached, 0.0), queries.dtype, BLOCK_D, OVERLAP)
                 if values_ptr.dtype.element_ty.is_fp8() and not WIDE:  # or Triton would not pipeline the load
-                    values = tl.load(values_ptr + cells.T, mask=cached.T, other=0.0).to(queries.dtype).T
+                    values = _widened(tl.load(values_ptr + cells.T, cached.T, 0.0), queries.dtype, BLOCK_D, OVERLAP).T
                 else:
-                    values = tl.load(values_ptr + cells, mask=cached, other=0.0).to(queries.dtype)
+                    values = _widened(tl.load(values_ptr + cells, cached, 0.0), queries.dtype, BLOCK_D, OVERLAP)
                 # Read a block ahead by hand, or Triton would spend a stage of the pipeline on it.
                 pages = load_pages(pages_ptr, key_ids + BLOCK_KEYS, end)
 
@@ -245,24 +259,31 @@ def attention(
         *(rows.positions, rows.horizons, rows.page_table, rows.page_table.stride(0)),
         *(scale * math.log2(math.e), cache.value_scale, window, first_key, shape.kv_heads, shape.group),
     )
-    for wide in (False, True) if schedule.wide_rows else (False,):
-        if wide and schedule.hopper:
-            from samedraw.kernels.gpu.attention_hopper import hopper_attention_kernel  # the interpreter has no Gluon
 
-            hopper_attention_kernel[(device.multiprocessors,)](*arguments, num_warps=4, maxnreg=168, **options)
-            continue
-        programs = PROGRAMS_AT_ONCE * device.multiprocessors
-        _attention_kernel[(max(programs, count // schedule.wide_rows * cache.kv_heads if wide else 0),)](
+    def launch(programs: int, wide: bool, lanes: int, warps: int, stages: int) -> None:
+        _attention_kernel[(programs,)](
             *arguments,
             key_scale=cache.key_scale,
             WIDE=int(wide),
-            LANES=max(shape.wide_lanes if wide else NARROW_LANES, triton.next_power_of_2(shape.group)),
+            LANES=max(lanes, triton.next_power_of_2(shape.group)),
             # This moves bits, so it depends on nothing but the size of a key.
             BLOCK_KEYS=min(64, max(16, (16 << 10) // (block_d * queries.element_size()))),
-            num_warps=_THREADS.value // 32,
-            num_stages=_stages(device, wide),
+            num_warps=warps,
+            num_stages=stages,
             **options,
         )
+
+    at_once = PROGRAMS_AT_ONCE * device.multiprocessors
+    launch(at_once, False, NARROW_LANES, _THREADS.value // 32, _stages(device, wide=False))
+    if schedule.hopper and size <= _LARGEST_GLUON_HEAD:
+        from samedraw.kernels.gpu.attention_hopper import hopper_attention_kernel  # the interpreter has no Gluon
+
+        hopper_attention_kernel[(device.multiprocessors,)](*arguments, num_warps=4, maxnreg=168, **options)
+    elif schedule.hopper:
+        launch(device.multiprocessors, True, HOPPER_LANES, warps=8, stages=3)
+    elif schedule.wide_rows:
+        programs = max(at_once, count // schedule.wide_rows * cache.kv_heads)
+        launch(programs, True, shape.wide_lanes, warps=4, stages=_stages(device, wide=True))
     _fold_kernel[(min(count * heads, 8 * device.multiprocessors),)](
         *(partials, statistics, sinks, out, schedule.counts, schedule.folds),
         *(rows.positions, rows.horizons, cache.value_scale, window, first_key),

@@ -23,17 +23,16 @@ SPANS_AN_OCTAVE = 16  # from position 8,192 on, spans double in length whenever 
 ITEM_FIELDS = 8  # first row, rows, pieces, first partial, slot, piece, and padding
 FOLD_FIELDS = 8  # the same four, the row to fold, and padding
 NARROW_LANES = 16  # (row, query head) pairs in a tile of a decode
-_HOPPER_LANES = 128
-MOST_PORTABLE_ROWS = 256  # the Hopper kernel is slow to start, since it needs a multiprocessor to itself
-PROGRAMS_AT_ONCE = 2  # on each multiprocessor, but for the Hopper kernel's one
+HOPPER_LANES = 128
+MOST_PORTABLE_ROWS = 256  # a Hopper tile is slow to start, since it needs a multiprocessor to itself
+PROGRAMS_AT_ONCE = 2  # on each multiprocessor, but for Hopper tiles
 _HEADER = 4  # narrow items, all items, folds, and one of padding
 _ONLY_NARROW_ROWS = 32  # a pass this small is not worth a second launch
-# Writing and folding a wide tile's partial results makes its work this many times longer, and adds this many keys.
-_WIDE_SPLIT_FACTOR, _WIDE_SPLIT_KEYS = 1.5, 512
 # A tile of r > 1 fair shares keeps half a share in its earliest piece, so it has at most 16 log2(2r) + 4 pieces.
 _PIECES_A_SHARE = 21
 
 Integers = NDArray[np.integer]
+Floats = NDArray[np.floating]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +43,7 @@ class Schedule:
     folds: Tensor
     items: Tensor  # the narrow ones, then the wide
     wide_rows: int  # in a wide tile; 0 if a pass of this size has none
-    hopper: bool  # whether the wide tiles are the Hopper kernel's
+    hopper: bool  # whether the wide tiles have HOPPER_LANES
     partials: int  # the most that it can ask for
 
 
@@ -69,12 +68,12 @@ class HeadShape:
 
     @property
     def wide_lanes(self) -> int:
-        """(row, query head) pairs in a wide tile of the portable kernel."""
+        """(row, query head) pairs in a wide tile that any card can hold."""
         return 64 if self.size <= 128 else 32 if self.size <= 256 else 16
 
     @property
-    def suits_hopper_kernel(self) -> bool:
-        fits = 32 < self.size <= 128 and self.size % 16 == 0 and self.group <= _HOPPER_LANES
+    def suits_hopper_tiles(self) -> bool:
+        fits = 32 < self.size <= 256 and self.size % 16 == 0 and self.group <= HOPPER_LANES
         return fits and self.dtype.itemsize == 2 and not self.fp8_cache
 
 
@@ -97,11 +96,11 @@ class AttentionPlanner:
             at_once = programs_at_once * chip.multiprocessors // min(shape.kv_heads for shape in shapes)
             return Tiling(max(min(lanes(shape) // shape.group for shape in shapes), 1), max(at_once, 1))
 
-        hopper = chip.warpgroups and all(shape.suits_hopper_kernel for shape in shapes)
+        hopper = chip.warpgroups and all(shape.suits_hopper_tiles for shape in shapes)
         return cls(
             tiling(lambda _: NARROW_LANES, PROGRAMS_AT_ONCE),
             tiling(lambda shape: shape.wide_lanes, PROGRAMS_AT_ONCE),
-            tiling(lambda _: _HOPPER_LANES, 1) if hopper else None,
+            tiling(lambda _: HOPPER_LANES, 1) if hopper else None,
             max_positions,
         )
 
@@ -130,9 +129,11 @@ class AttentionPlanner:
 
         launch = wide.astype(int)
         fair_shares = (np.bincount(launch, lengths, minlength=2) / (self.narrow.at_once, wide_tiling.at_once))[launch]
+        if wide_tiling is self.hopper and wide.any():
+            fair_shares[wide] = _sharing_the_last_round(lengths[wide], fair_shares[wide], wide_tiling.at_once)
         last_spans = _span_of(lengths - 1)
         first_own_spans = np.maximum(_span_of(fair_shares / 2), 1)
-        if_split = np.where(wide, fair_shares * _WIDE_SPLIT_FACTOR + _WIDE_SPLIT_KEYS, fair_shares)
+        if_split = np.where(wide, _longest_whole(fair_shares), fair_shares)
         pieces = np.where(lengths > if_split, last_spans - first_own_spans + 2, 1)
         folded_rows = (pieces > 1) * heights
         first_partials = np.cumsum(folded_rows * pieces) - folded_rows * pieces
@@ -164,6 +165,20 @@ class AttentionPlanner:
         """As if the device ran that many items together: with 1 no tile is split, and with many every long one is."""
         narrow, wide = replace(self.narrow, at_once=at_once), replace(self.wide, at_once=at_once)
         return replace(self, narrow=narrow, wide=wide, hopper=self.hopper and replace(self.hopper, at_once=at_once))
+
+
+def _longest_whole(fair_shares: Floats) -> Floats:
+    """Writing and folding a wide tile's partial results makes its work this much longer."""
+    return fair_shares * 1.5 + 512
+
+
+def _sharing_the_last_round(lengths: Integers, fair_shares: Floats, at_once: int) -> Floats:
+    """Where no tile needs splitting, a few over one or two full rounds would still take a round. They share it."""
+    rounds, over = divmod(len(lengths), at_once)
+    if rounds <= 2 and 4 * over <= at_once and (lengths <= _longest_whole(fair_shares)).all():
+        left_over = np.argsort(lengths)[:over]
+        fair_shares[left_over] = lengths[left_over].sum() / at_once
+    return fair_shares
 
 
 def expand(counts: Integers) -> tuple[Integers, Integers]:

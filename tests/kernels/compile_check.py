@@ -7,6 +7,7 @@ ordinary launchers on CPU tensors, and each launch becomes a compilation, specia
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -47,8 +48,16 @@ def compile_launches(target):
     return kernels
 
 
+def regroups_terms(kernel):
+    """Whether some mma.sync takes other terms together than a wgmma would, which gives other bits."""
+    widths = re.findall(r"= tt\.dot .*?xb?f16, .*?kWidth = (\d+)", kernel.asm.get("ttgir", ""))
+    return any(width != "2" for width in widths)
+
+
 if __name__ == "__main__":
     module, function = sys.argv[1].split(":")
     kernels = compile_launches(sys.argv[2])
     getattr(importlib.import_module(module), function)()
+    if sys.argv[2] == "sm_90":
+        assert not (regrouped := [kernel.name for kernel in kernels if regroups_terms(kernel)]), regrouped
     print(json.dumps([kernel.name for kernel in kernels if kernel.asm.get("cubin") or kernel.asm.get("hsaco")]))

@@ -40,3 +40,9 @@ def test_any_batch_is_covered_once_and_fits_its_buffers(kv_heads):
 def test_a_few_long_sequences_are_all_split(streams, rows):
     _, _, folds = planned([rows] * streams, [1_000_000] * streams)
     assert len(folds) == streams * rows
+
+
+@pytest.mark.parametrize(("tiles", "split"), [(16, 0), (18, 2), (35, 3), (24, 0), (65, 0)])
+def test_a_few_tiles_over_the_full_rounds_are_split(tiles, split):
+    schedule, _, folds = planned([32 * tiles], [30_000])
+    assert (schedule.wide_rows, len(folds)) == (32, 32 * split)

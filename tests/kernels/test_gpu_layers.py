@@ -145,7 +145,8 @@ def test_rope_and_cache_agrees_with_the_reference(heads, kv_heads, size, normed)
 GPU_SHAPES = [
     *((32, 8, 128), (32, 8, 64), (9, 3, 64), (7, 1, 128), (4, 4, 96), (8, 4, 256), (8, 1, 512)),
     *((8, 2, 128, torch.float16), (4, 4, 64, torch.float32)),
-    *((64, 8, 64, DTYPE, "sinks"), (32, 8, 128, DTYPE, "fp8"), (8, 4, 256, DTYPE, "fp8")),
+    (64, 8, 64, DTYPE, "sinks"),
+    *((*shape, DTYPE, "fp8") for shape in [(32, 8, 32), (32, 8, 64), (32, 8, 128), (8, 4, 256), (8, 1, 512)]),
 ]
 # Window, first key, and a position where a span starts. Spans grow with the position, unless the window is short.
 SIGHTS = [(300, 0, 16640), (0, 8100, 8704), (0, 0, 768), (0, 1, 34816), (5000, 0, 34816)]
@@ -215,6 +216,9 @@ def launch_every_kernel():
     gpu.attention(paged.write(gpu, rows, HeadNorms(norm, norm, 1e-6, norm)), paged.cache, rows, 0.1)
     if paged.planner.hopper:
         gpu.attention(paged.write(reference, rows), paged.cache, paged.rows((0, 0, 40), padded=512), 0.1)
+        for size in (32, 256):  # where narrow and wide tiles have different instructions
+            paged = Paged(8, 2, size, torch.bfloat16, "fp8")
+            gpu.attention(paged.write(reference, rows), paged.cache, paged.rows((0, 0, 40)), 0.1)
 
 
 @pytest.mark.skipif(ON_GPU, reason="the other tests compile them for the device that is here")

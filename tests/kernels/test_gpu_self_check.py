@@ -131,5 +131,5 @@ def test_attention_for_little_shared_memory_gives_an_engine_the_same_answers(tmp
 
     native = answers()
     monkeypatch.setattr(attention, "chip", lambda device: Chip(132, 99 << 10, hopper=False))
-    monkeypatch.setattr(HeadShape, "suits_hopper_kernel", False)
+    monkeypatch.setattr(HeadShape, "suits_hopper_tiles", False)
     assert answers() == native

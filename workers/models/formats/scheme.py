@@ -10,7 +10,7 @@ from samedraw.workers.config import StartupError
 
 Settings = Mapping[str, Any]
 
-VERSION = 2  # of quantised arithmetic: raise it with any change to rounding or to those kernels that can move a bit
+VERSION = 3  # of quantised arithmetic: raise it with any change to rounding or to those kernels that can move a bit
 
 
 @dataclass(frozen=True, slots=True)
