@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -22,6 +23,7 @@ from samedraw.training import logprobs
 
 CASES = ["llama-3.2-1b:16:8x1024", "qwen3-8b:12:2x4096", "qwen3-30b-a3b:8:8x1024", "llama-3.2-1b:16:4x256"]
 TEMPERATURE = 0.7
+ROUNDS = 3  # in turn, since a small pass runs at the pace of the host, which varies
 
 
 def ours(model: Any, ids: Tensor) -> Tensor:
@@ -58,7 +60,8 @@ def build(case: str) -> tuple[Any, Tensor]:
 
 def compare(case: str) -> str:
     model, ids = build(case)
-    (our_time, our_peak), (their_time, their_peak) = (measure(score, model, ids) for score in (ours, theirs))
+    rounds = [[measure(score, model, ids) for score in (ours, theirs)] for _ in range(ROUNDS)]
+    (our_time, our_peak), (their_time, their_peak) = np.median(rounds, axis=0)
     return (
         f"{case}: {1e3 * our_time:.0f} ms against {1e3 * their_time:.0f} ({our_time / their_time:.2f}x), "
         f"{our_peak / 2**30:.1f} GiB against {their_peak / 2**30:.1f} ({our_peak / their_peak:.2f}x)"

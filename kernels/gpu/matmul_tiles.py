@@ -46,7 +46,7 @@ def choose_tile(rows: int, weight: Tensor) -> Tile:
         return _portable_tile(rows, weight.element_size())
     multiprocessors = chip(weight.device).multiprocessors
     if rows > 64:
-        tile = _many_rows_tile(rows, lines, multiprocessors)
+        tile = _many_rows_tile(rows, lines, multiprocessors, _PAIRED_COST if rows > 256 else 1.0)  # fewer are decoding
     else:
         tile = _few_rows_tile(rows, lines, inputs, multiprocessors)
     return replace(tile, early=2048) if tile.programs(rows, lines) <= multiprocessors else tile
@@ -77,14 +77,14 @@ def _few_rows_tile(rows: int, lines: int, inputs: int, multiprocessors: int) -> 
     return Tile(height, 64, depth, warps=4, stages=stages, transposed=True, bulk=True)
 
 
-def _many_rows_tile(rows: int, lines: int, multiprocessors: int) -> Tile:
+def _many_rows_tile(rows: int, lines: int, multiprocessors: int, paired_cost: float) -> Tile:
     def paired(tile: Tile) -> bool:
         """Two programs on a multiprocessor hide each other's start and end, and so a last wave that is not full."""
         return tile.rows == tile.lines == 128 and tile.programs(rows, lines) > multiprocessors
 
     def microseconds(tile: Tile) -> float:
         waves = tile.programs(rows, lines) / multiprocessors
-        return (max(waves, 2) * _PAIRED_COST if paired(tile) else math.ceil(waves)) * _WAVE_TIMES[tile]
+        return (max(waves, 2) * paired_cost if paired(tile) else math.ceil(waves)) * _WAVE_TIMES[tile]
 
     tile = min(_WAVE_TIMES, key=microseconds)
     return replace(tile, warps=8, stages=3) if paired(tile) else tile
@@ -121,7 +121,7 @@ def fp8_tile(rows: int, lines: int, blocks: bool, device: torch.device, routing:
     if routing is not None:
         return Tile(128, 128, 128, warps=8, stages=3) if height > 64 else Tile(height, 128, 128, 4, 4, transposed=True)
     if height > 64:
-        dense, tall = _many_rows_tile(rows, lines, multiprocessors), Tile(128, 64, 256, 4, 4)
+        dense, tall = _many_rows_tile(rows, lines, multiprocessors, _PAIRED_COST), Tile(128, 64, 256, 4, 4)
         turned = dense.rows < dense.lines and tall.programs(rows, lines) <= multiprocessors
         tile = tall if turned else replace(dense, depth=2 * dense.depth)
     elif triton.cdiv(lines, 64) > multiprocessors:

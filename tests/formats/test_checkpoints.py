@@ -49,7 +49,11 @@ def assert_agrees(engine, decoded, rounds_inputs=False):
     oracle = random_model()
     for module, matrix in decoded.items():
         oracle.get_submodule(module).weight.data = matrix
-    assert_scores_agree(engine, oracle, PROMPT, tolerance=(1.5 if rounds_inputs else 0.3) if ON_GPU else 2e-3)
+    if ON_GPU and rounds_inputs:  # with FP8 activations, transformers' own scores move by 0.25 on average
+        expected = oracle(torch.tensor([PROMPT[:-1]])).logits[0, :, : engine.info.vocab_size].log_softmax(dim=1)
+        assert (prompt_scores(engine) - expected[range(len(expected)), PROMPT[1:]]).abs().mean() < 0.4
+    else:
+        assert_scores_agree(engine, oracle, PROMPT, tolerance=0.3 if ON_GPU else 2e-3)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
