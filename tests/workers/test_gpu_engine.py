@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from benchmarks.shapes import SHAPES, write_shape
+from samedraw.workers.models.formats import matrices
 from tests.workers.harness import fill_kv_with_nan, mixed_requests, request, run, run_alone, small_engine
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
@@ -47,7 +48,8 @@ def test_graphs_batches_and_prefix_hits_change_nothing(start, expected):
 
 
 @pytest.mark.parametrize(("draft_tokens", "enforce_eager"), [(4, False), (16, True)])
-def test_a_perfect_drafter_changes_nothing(start, expected, draft_tokens, enforce_eager):
+def test_a_perfect_drafter_changes_nothing(start, expected, draft_tokens, enforce_eager, monkeypatch):
+    monkeypatch.setattr(matrices, "pays_for_drafts", lambda *_: False)  # in int8 it would be no twin
     answers = run(start(drafter=start.folder, draft_tokens=draft_tokens, enforce_eager=enforce_eager), REQUESTS)
     assert answers == expected
     # The drafter is the target's twin, so any rejection would mean that a pass's shape had moved a bit.
