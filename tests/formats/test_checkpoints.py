@@ -45,13 +45,18 @@ def prompt_scores(engine):
     return torch.tensor(run(engine, [request(prompt=PROMPT, max_tokens=0, prompt_logprobs=True)])[0].prompt_logprobs)
 
 
-def assert_agrees(engine, decoded, rounds_inputs=False):
+def model_with(decoded):
     oracle = random_model()
     for module, matrix in decoded.items():
         oracle.get_submodule(module).weight.data = matrix
+    return oracle
+
+
+def assert_agrees(engine, oracle, rounds_inputs=False):
     if ON_GPU and rounds_inputs:  # with FP8 activations, transformers' own scores move by 0.25 on average
         expected = oracle(torch.tensor([PROMPT[:-1]])).logits[0, :, : engine.info.vocab_size].log_softmax(dim=1)
-        assert (prompt_scores(engine) - expected[range(len(expected)), PROMPT[1:]]).abs().mean() < 0.4
+        errors = (prompt_scores(engine) - expected[range(len(expected)), PROMPT[1:]]).abs()
+        assert errors.mean() < 0.4 and errors.max() < 1.5
     else:
         assert_scores_agree(engine, oracle, PROMPT, tolerance=0.3 if ON_GPU else 2e-3)
 
@@ -71,13 +76,16 @@ def test_a_model_agrees_with_transformers_though_some_joined_modules_stay_dense(
     if name.startswith("modelopt"):  # which may say so in a file of its own
         edit_config(copy, quantization_config=None)
         (copy / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
-    assert_agrees(small_engine(copy, **EXACT), decoded, "fp8" in name)
+    assert_agrees(small_engine(copy, **EXACT), model_with(decoded), "fp8" in name)
 
 
 def test_fp8_as_loaded_rounds_the_layers_alone_and_moves_the_fingerprint(tiny_model):
     layers = {name: module.weight.data for name, module in random_model().named_modules() if name.endswith("_proj")}
     engine = small_engine(tiny_model, quantization="fp8", **EXACT)
-    assert_agrees(engine, {name: decode(rounded(each, FP8_AS_LOADED.forms[0])) for name, each in layers.items()}, True)
+    oracle = model_with({name: decode(rounded(each, FP8_AS_LOADED.forms[0])) for name, each in layers.items()})
+    assert_agrees(engine, oracle, rounds_inputs=True)
+    if ON_GPU:  # its likeliest tokens stay near too
+        assert_scores_agree(engine, oracle, PROMPT, tolerance=1.5)
     assert engine.info.fingerprint != small_engine(tiny_model, **EXACT).info.fingerprint
 
 

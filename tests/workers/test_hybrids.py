@@ -230,6 +230,8 @@ def test_a_quantised_checkpoint_as_published_agrees_with_transformers_and_drafts
     plain, drafting = (small_engine(tmp_path, drafter=each, draft_tokens=3, **EXACT) for each in ("none", "auto"))
     if ON_GPU:  # with FP8 activations, transformers' own scores of these models move by 1 on average
         assert (prompt_scores(plain) - prompt_scores(exact)).abs().mean() < 1.5
+    if ON_GPU and layout == "gptq":  # it keeps 16-bit activations, so every score stays near
+        assert_scores_agree(plain, pair.target, STEM, tolerance=1.5)
     answers = run(drafting, REQUESTS[2:5])
     assert answers == run_alone(plain, REQUESTS[2:5])
     assert drafting.info.drafter == "mtp" and answers[2].cached >= 64 and answers[2].drafted > 30
