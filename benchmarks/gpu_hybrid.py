@@ -67,7 +67,8 @@ def first_token(engine: Engine) -> None:
 
 
 def plain() -> None:
-    limits, engine = Limits.measure(), start("qwen3.5-27b", drafter="none", max_num_seqs=STREAMS)
+    limits = Limits.measure()
+    engine = start("qwen3.5-27b", drafter="none", max_num_seqs=STREAMS, gpu_memory_utilization=0.97)  # for the states
     weights = 2 * (MODEL.parameters - MODEL.table_rows * MODEL.hidden_size)
     for streams in (1, STREAMS):
         result = run(engine, random_requests(engine, streams, PROMPT, TOKENS))
