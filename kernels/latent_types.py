@@ -57,5 +57,5 @@ class LatentKernels(Protocol):
         """The mean latent under softmax(scale * (absorbed . latent + rotated . key)), shaped like `absorbed`.
 
         Both queries are [rows, heads, width]. With no position to see, it is zero. A latent is what its table holds,
-        times the cache's `key_scale`.
+        times the cache's first scale.
         """

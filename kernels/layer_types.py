@@ -28,8 +28,11 @@ class LayerCache:
 
     keys: Tensor
     values: Tensor
-    key_scale: float = 1.0  # an FP8 cache holds each number over its scale, clamped
-    value_scale: float = 1.0
+    scales: Tensor | None = None  # fp32 [2], of keys and of values: FP8 holds each number over its scale, clamped
+
+    def read_scales(self) -> list[float]:
+        """Not for a GPU kernel: a graph would keep them through an update of the weights."""
+        return [1.0, 1.0] if self.scales is None else self.scales.tolist()
 
     @property
     def kv_heads(self) -> int:
@@ -101,9 +104,9 @@ class LayerKernels(Protocol):
         """activation(gates) * ups. `ups` may be a slice of columns."""
 
     def rms_norm(
-        self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: float = 1.0
+        self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: Tensor | None = None
     ) -> Tensor:
-        """(norm(x) * weight + residual) * scale. weight: fp32 [width]."""
+        """(norm(x) * weight + residual) * scale. weight: fp32 [width]. scale: fp32 [1]."""
 
     def rope_and_cache(
         self,
@@ -145,7 +148,7 @@ def allocate_cache(
     head_size: int,
     dtype: torch.dtype,
     device: torch.device,
-    scales: tuple[float, float] = (1.0, 1.0),
+    scales: Tensor | None = None,
 ) -> LayerCache:
     keys, values = torch.empty(2, pages, kv_heads, PAGE_TOKENS * head_size, dtype=dtype, device=device)
-    return LayerCache(keys, values, *scales)
+    return LayerCache(keys, values, scales)

@@ -63,7 +63,7 @@ def attention(
         heads,
         most_keys,
         scale,
-        cache.key_scale,
+        cache.read_scales()[0],
     )
     return out
 

@@ -80,7 +80,9 @@ def gate(gates: Tensor, ups: Tensor, activation: Activation) -> Tensor:
     return out
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: Tensor | None = None
+) -> Tensor:
     count, width = x.shape
     out = torch.empty_like(x)
     added = (None, 0) if residual is None else strided_address(residual, float32, count, width)
@@ -93,7 +95,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = No
         count,
         width,
         eps,
-        scale,
+        1.0 if scale is None else scale.item(),
     )
     return out
 
@@ -196,7 +198,8 @@ def _cache(cache: LayerCache) -> tuple[float, float, int, int, int, int, int, in
     size = page_size // PAGE_TOKENS
     keys = address(cache.keys, dtype, pages, kv_heads, PAGE_TOKENS * size)
     values = address(cache.values, dtype, pages, kv_heads, page_size)
-    return cache.key_scale, cache.value_scale, keys, values, cache_format_code(dtype), pages, kv_heads, size
+    key_scale, value_scale = cache.read_scales()
+    return key_scale, value_scale, keys, values, cache_format_code(dtype), pages, kv_heads, size
 
 
 def _head_norms(norms: HeadNorms | None, size: int) -> tuple[int | None, int | None, int | None, float]:

@@ -114,12 +114,11 @@ def _attention_kernel(
     table_ptr: tl.tensor,
     table_stride: tl.tensor,
     scale: tl.tensor,
-    value_scale: tl.tensor,
     window: tl.tensor,
     first_key: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    key_scale: tl.tensor,
+    scales_ptr: tl.tensor,
     SIZE: tl.constexpr,
     BLOCK_D: tl.constexpr,
     WIDE: tl.constexpr,
@@ -130,7 +129,7 @@ def _attention_kernel(
     start_next_kernel(OVERLAP)
     lanes, columns = tl.arange(0, LANES), tl.arange(0, BLOCK_D)
     sight = positions_ptr, horizons_ptr, window, first_key
-    results = out_ptr, partials_ptr, statistics_ptr, value_scale
+    results = out_ptr, partials_ptr, statistics_ptr
     first_item = tl.load(counts_ptr) if WIDE else 0
     for turn in range(turns((tl.load(counts_ptr + WIDE) - first_item) * KV_HEADS)):
         item_ptr, kv_head = (
@@ -158,7 +157,8 @@ def _attention_kernel(
             places = ((rows * KV_HEADS + kv_head) * GROUP + lanes % GROUP) * SIZE
             queries = tl.load(queries_ptr + places[:, None] + columns, mask=columns[None, :] < SIZE, other=0.0)
             if keys_ptr.dtype.element_ty.is_fp8():  # it widens to fp16 in one instruction, and to bf16 in four
-                queries = (queries.to(tl.float32) * key_scale).to(tl.float32 if queries.dtype.is_fp32() else tl.float16)
+                scaled = queries.to(tl.float32) * tl.load(scales_ptr)
+                queries = scaled.to(tl.float32 if queries.dtype.is_fp32() else tl.float16)
 
             within_pages = (offsets % _PAGE * SIZE)[:, None] + columns
             folded, span = _empty(LANES, BLOCK_D, WIDE), _open_span(LANES, BLOCK_D, WIDE)
@@ -186,7 +186,9 @@ def _attention_kernel(
                     folded, span = _close_span(folded, span, WIDE), _open_span(LANES, BLOCK_D, WIDE)
                 span = _extend(span, scores, values, scale, WIDE)
             folded = _close_span(folded, span, WIDE)
-            store_tile(folded, item_ptr, results, sinks_ptr, kv_head, lanes, columns, KV_HEADS, GROUP, SIZE, WIDE)
+            store_tile(
+                folded, item_ptr, results, sinks_ptr, scales_ptr, kv_head, lanes, columns, KV_HEADS, GROUP, SIZE, WIDE
+            )
     if tl.program_id(0) == 0:  # the others leave at once if idle, to make room for the next kernels
         wait_for_inputs(OVERLAP)
 
@@ -201,7 +203,7 @@ def _fold_kernel(
     folds_ptr: tl.tensor,
     positions_ptr: tl.tensor,
     horizons_ptr: tl.tensor,
-    value_scale: tl.tensor,
+    scales_ptr: tl.tensor,
     window: tl.tensor,
     first_key: tl.tensor,
     HEADS: tl.constexpr,
@@ -230,7 +232,7 @@ def _fold_kernel(
                 loaded += ((peak, mass, tl.load(partials_ptr + partial[:, None] * SIZE + columns, inside, 0.0)),)
             for step in tl.static_range(_FOLD_UNROLL):
                 folded = fold(folded, loaded[step], 1)
-        result = normalise(folded, sinks_ptr, head, value_scale, 1).to(out_ptr.dtype.element_ty)
+        result = normalise(folded, sinks_ptr, scales_ptr, head, 1).to(out_ptr.dtype.element_ty)
         tl.store(out_ptr + (row * HEADS + head) * SIZE + columns, result, mask=columns < SIZE)
     if tl.program_id(0) == 0:
         wait_for_inputs(OVERLAP)
@@ -257,13 +259,13 @@ def attention(
     arguments = (
         *(queries, cache.keys, cache.values, sinks, out, partials, statistics, schedule.counts, schedule.items),
         *(rows.positions, rows.horizons, rows.page_table, rows.page_table.stride(0)),
-        *(scale * math.log2(math.e), cache.value_scale, window, first_key, shape.kv_heads, shape.group),
+        *(scale * math.log2(math.e), window, first_key, shape.kv_heads, shape.group),
     )
 
     def launch(programs: int, wide: bool, lanes: int, warps: int, stages: int) -> None:
         _attention_kernel[(programs,)](
             *arguments,
-            key_scale=cache.key_scale,
+            scales_ptr=cache.scales,
             WIDE=int(wide),
             LANES=max(lanes, triton.next_power_of_2(shape.group)),
             # This moves bits, so it depends on nothing but the size of a key.
@@ -286,7 +288,7 @@ def attention(
         launch(programs, True, shape.wide_lanes, warps=4, stages=_stages(device, wide=True))
     _fold_kernel[(min(count * heads, 8 * device.multiprocessors),)](
         *(partials, statistics, sinks, out, schedule.counts, schedule.folds),
-        *(rows.positions, rows.horizons, cache.value_scale, window, first_key),
+        *(rows.positions, rows.horizons, cache.scales, window, first_key),
         HEADS=heads,
         num_warps=1,
         **options,

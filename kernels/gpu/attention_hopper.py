@@ -228,7 +228,9 @@ def _attend(
             step += 1
             whole = _fold_span((folded[0], folded[1], folded_total), peak, sums)
             every_column = gl.arange(0, BLOCK_D, gl.SliceLayout(0, _product(BLOCK_D)))
-            store_tile(whole, item_ptr, results, sinks_ptr, kv_head, lanes, every_column, KV_HEADS, GROUP, SIZE, 1)
+            store_tile(
+                whole, item_ptr, results, sinks_ptr, None, kv_head, lanes, every_column, KV_HEADS, GROUP, SIZE, 1
+            )
         elif needed:
             for _ in range(first, gl.maximum(end, first + 1), STEP_KEYS):
                 for ring in gl.static_range(2):
@@ -253,7 +255,6 @@ def hopper_attention_kernel(
     table_ptr: gl.tensor,
     table_stride: gl.tensor,
     scale: gl.tensor,
-    value_scale: gl.tensor,
     window: gl.tensor,
     first_key: gl.tensor,
     KV_HEADS: gl.constexpr,
@@ -269,7 +270,7 @@ def hopper_attention_kernel(
         DTYPE: gl.constexpr = keys_ptr.dtype.element_ty
         rings = new_ring(DTYPE, _KEY_STAGES, BLOCK_D), new_ring(DTYPE, _VALUE_STAGES, BLOCK_D)
         sight, cache = (positions_ptr, horizons_ptr, window, first_key), (keys_ptr, values_ptr, table_ptr, table_stride)
-        tensors = queries_ptr, scale, (out_ptr, partials_ptr, statistics_ptr, value_scale)
+        tensors = queries_ptr, scale, (out_ptr, partials_ptr, statistics_ptr)
         gl.warp_specialize(
             [
                 (_attend, (rings, schedule, sight, tensors, sinks_ptr, gl.constexpr(0), KV_HEADS, GROUP, SIZE)),

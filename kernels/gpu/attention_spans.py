@@ -104,9 +104,9 @@ def fold(before: "Softmax", span: "Softmax", ACROSS: tl.constexpr) -> "Softmax":
 
 @triton.jit
 def normalise(
-    softmax: "Softmax", sinks_ptr: tl.tensor, heads: tl.tensor, value_scale: tl.tensor, ACROSS: tl.constexpr
+    softmax: "Softmax", sinks_ptr: tl.tensor, scales_ptr: tl.tensor, heads: tl.tensor, ACROSS: tl.constexpr
 ) -> tl.tensor:
-    mass = softmax[1]
+    mass, value_scale = softmax[1], 1.0 if scales_ptr is None else tl.load(scales_ptr + 1)
     if sinks_ptr is not None:
         mass += tl.exp2(tl.load(sinks_ptr + heads) * 1.4426950408889634 - softmax[0])
     return softmax[2] * tl.expand_dims(value_scale / tl.where(mass == 0.0, 1.0, mass), ACROSS)
@@ -118,6 +118,7 @@ def store_tile(
     item_ptr: tl.tensor,
     results: "Tensors",
     sinks_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     kv_head: tl.tensor,
     lanes: tl.tensor,
     columns: tl.tensor,
@@ -127,13 +128,13 @@ def store_tile(
     ACROSS: tl.constexpr,
 ) -> None:
     """A whole tile's output, or a piece's partial result."""
-    out_ptr, partials_ptr, statistics_ptr, value_scale = results
+    out_ptr, partials_ptr, statistics_ptr = results
     live, heads, pieces = lanes < tl.load(item_ptr + 1) * GROUP, kv_head * GROUP + lanes % GROUP, tl.load(item_ptr + 2)
     each_column = tl.expand_dims(columns, 1 - ACROSS)
     inside = tl.expand_dims(live, ACROSS) & (each_column < SIZE)
     if pieces == 1:
         places = (tl.load(item_ptr) + lanes // GROUP) * KV_HEADS * GROUP + heads
-        result = normalise(softmax, sinks_ptr, heads, value_scale, ACROSS).to(out_ptr.dtype.element_ty)
+        result = normalise(softmax, sinks_ptr, scales_ptr, heads, ACROSS).to(out_ptr.dtype.element_ty)
         tl.store(out_ptr + tl.expand_dims(places * SIZE, ACROSS) + each_column, result, mask=inside)
     else:
         places = (tl.load(item_ptr + 3) + lanes // GROUP * pieces + tl.load(item_ptr + 5)) * KV_HEADS * GROUP + heads

@@ -117,7 +117,7 @@ def _attend_kernel(
     first_row: tl.tensor,
     first_key: tl.tensor,
     scale: tl.tensor,
-    latent_scale: tl.tensor,
+    scales_ptr: tl.tensor,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
     ROTATED: tl.constexpr,
@@ -134,6 +134,7 @@ def _attend_kernel(
     if start >= count:
         return
     end, pages_ptr = tl.minimum(start + length, count), page_table_ptr + tl.load(slots_ptr + row) * table_stride
+    latent_scale = 1.0 if scales_ptr is None else tl.load(scales_ptr)
     dtype: tl.constexpr = absorbed_ptr.dtype.element_ty
     absorbed = _load_strips(absorbed_ptr, row * HEADS + heads, heads < HEADS, RANK)
     rotated = _load_strips(rotated_ptr, row * HEADS + heads, heads < HEADS, ROTATED)
@@ -149,7 +150,7 @@ def _attend_kernel(
         latents, keys = _load_strips(latents_ptr, cells, seen, RANK), _load_strips(keys_ptr, cells, seen, ROTATED)
         latents = [strip.to(dtype) for strip in latents]
         scores = _add_scores(tl.zeros(mass.shape, tl.float32), latents, absorbed)
-        scores = _add_scores(scores if latent_scale is None else scores * latent_scale, keys, rotated)
+        scores = _add_scores(scores if scales_ptr is None else scores * latent_scale, keys, rotated)
         scores = tl.where(seen[:, None], scores * scale, -float("inf"))
         new_largest = tl.maximum(largest, tl.max(scores, axis=0))
         weights, decay = tl.exp2(scores - new_largest[None, :]), tl.exp2(largest - new_largest)[None, :]
@@ -158,7 +159,7 @@ def _attend_kernel(
 
     parts = (tl.program_id(1) * HEADS + heads) * _PARTS + tl.program_id(2)
     masses = tl.sum((mass * 2.0**32).to(tl.int64), axis=0).to(tl.float32) * 2.0**-32  # no layout can move this sum
-    factors = (1.0 if latent_scale is None else latent_scale) / masses
+    factors = latent_scale / masses
     for strip in tl.static_range(len(totals)):
         columns = strip * _STRIP + tl.arange(0, totals[strip].shape[0])[:, None]
         means = (totals[strip] * factors[None, :]).to(dtype)
@@ -266,7 +267,7 @@ def attention(
             first_row,
             first_key,
             scale * math.log2(math.e),
-            cache.key_scale if cache.keys.element_size() == 1 else None,
+            cache.scales,
             HEADS=heads,
             ROTATED=rotated.shape[2],
             BLOCK_H=block_h,

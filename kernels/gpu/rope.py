@@ -61,11 +61,10 @@ def _rope_and_cache_kernel(
     queries_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     heads: tl.tensor,
     kv_heads: tl.tensor,
     eps: tl.tensor,
-    key_scale: tl.tensor,
-    value_scale: tl.tensor,
     HALF: tl.constexpr,
     ROTATED: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -82,6 +81,8 @@ def _rope_and_cache_kernel(
     row_ptr = qkv_ptr + row * (heads + 2 * kv_heads) * SIZE
     head_ids = tl.program_id(1) * _HEADS_A_PROGRAM + tl.arange(0, _HEADS_A_PROGRAM)[:, None]
     query_programs = tl.cdiv(heads, _HEADS_A_PROGRAM)
+    if scales_ptr is not None:
+        key_scale, value_scale = tl.load(scales_ptr), tl.load(scales_ptr + 1)
     wait_for_inputs(OVERLAP)
 
     if tl.program_id(1) < query_programs:
@@ -105,7 +106,7 @@ def _rope_and_cache_kernel(
         places = ((cell // _PAGE * kv_heads + kv_ids) * _PAGE + cell % _PAGE) * SIZE
         low, high = low * cos - high * sin, high * cos + low * sin
         value_low, value_high = tl.where(finite, value_low, 0.0), tl.where(finite, value_high, 0.0)
-        if keys_ptr.dtype.element_ty == tl.float8e4nv:  # the conversion saturates
+        if scales_ptr is not None:  # the conversion to FP8 saturates
             low, high = low / key_scale, high / key_scale
             value_low, value_high = value_low / value_scale, value_high / value_scale
         _store_heads(keys_ptr + places, inside, halves, low, high)
@@ -133,11 +134,10 @@ def rope_and_cache(
         queries,
         cache.keys,
         cache.values,
+        cache.scales,
         heads,
         cache.kv_heads,
         0.0 if norms is None else norms.eps,
-        cache.key_scale,
-        cache.value_scale,
         HALF=half,
         ROTATED=rotations.shape[1] // 2,
         BLOCK=triton.next_power_of_2(half),

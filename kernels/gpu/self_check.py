@@ -115,8 +115,9 @@ class _Trial:
 
     def _empty_cache(self) -> LayerCache:
         shape = self._shape
+        scales = torch.tensor([0.5, 0.25], dtype=torch.float32, device=self._device) if shape.fp8_cache else None
         cache = allocate_cache(self._table.numel(), shape.kv_heads, shape.size, shape.cache_dtype, self._device)
-        return LayerCache(cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan))
+        return LayerCache(cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan), scales)
 
     def _random(self, *sizes: int) -> Tensor:
         return torch.randn(sizes, generator=self._generator, device=self._device).to(self._shape.dtype)

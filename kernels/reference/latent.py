@@ -53,7 +53,7 @@ def attention(
         seen = torch.arange(first_key, max(first_key, horizon + 1), device=absorbed.device)
         seen = seen if picks is None else picks[row, : len(seen)]
         latents, keys = (_read(table, rows, row, seen) for table in (cache.keys, cache.values))
-        latents = latents * cache.key_scale
+        latents = latents * cache.read_scales()[0]
         scores = absorbed[row].float() @ latents.T + rotated[row].float() @ keys.T
         result[row] = (scores * scale).softmax(dim=1) @ latents
     return result

@@ -59,9 +59,11 @@ def gate(gates: Tensor, ups: Tensor, activation: Activation) -> Tensor:
     return (_ACTIVATIONS[activation](gates.float()) * ups).to(gates.dtype)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: Tensor | None = None
+) -> Tensor:
     normed = functional.rms_norm(x.float(), weight.shape, weight, eps)
-    return ((normed if residual is None else normed + residual) * scale).to(x.dtype)
+    return ((normed if residual is None else normed + residual) * (1.0 if scale is None else scale)).to(x.dtype)
 
 
 def rope_and_cache(
@@ -85,8 +87,9 @@ def rope_and_cache(
         return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
 
     pages, offsets = rows.cells // PAGE_TOKENS, rows.cells % PAGE_TOKENS
-    _by_token(cache.keys)[pages, :, offsets] = as_cached(rotate(keys), cache.key_scale, cache.keys.dtype)
-    _by_token(cache.values)[pages, :, offsets] = as_cached(values, cache.value_scale, cache.values.dtype)
+    key_scale, value_scale = cache.read_scales()
+    _by_token(cache.keys)[pages, :, offsets] = as_cached(rotate(keys), key_scale, cache.keys.dtype)
+    _by_token(cache.values)[pages, :, offsets] = as_cached(values, value_scale, cache.values.dtype)
     scales = 1.0 if query_scales is None else query_scales[rows.positions, None, None]
     return (rotate(queries) * scales).to(qkv.dtype)
 
@@ -101,18 +104,18 @@ def attention(
     sinks: Tensor | None = None,
 ) -> Tensor:
     grouped = queries.float().unflatten(1, (cache.kv_heads, -1))
-    result = torch.empty_like(grouped)
+    result, (key_scale, value_scale) = torch.empty_like(grouped), cache.read_scales()
     places = zip(rows.slots.tolist(), rows.positions.tolist(), rows.horizons.tolist(), strict=True)
     for row, (slot, position, horizon) in enumerate(places):
         first = max(first_key, position - window + 1) if window else first_key
         seen = torch.arange(first, max(first, horizon + 1), device=queries.device)
         pages, offsets = rows.page_table[slot, seen // PAGE_TOKENS], seen % PAGE_TOKENS
         keys, values = (_by_token(stored)[pages, :, offsets].float() for stored in (cache.keys, cache.values))
-        scores = torch.einsum("hgd,thd->hgt", grouped[row], keys) * scale * cache.key_scale
+        scores = torch.einsum("hgd,thd->hgt", grouped[row], keys) * scale * key_scale
         if sinks is not None:
             scores = torch.cat([scores, sinks.view(cache.kv_heads, -1, 1)], dim=2)
         weights = scores.softmax(dim=2)[:, :, : len(seen)]
-        result[row] = torch.einsum("hgt,thd->hgd", weights, values) * cache.value_scale
+        result[row] = torch.einsum("hgt,thd->hgd", weights, values) * value_scale
     return result.flatten(1).to(queries.dtype)
 
 

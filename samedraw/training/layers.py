@@ -46,12 +46,12 @@ class DifferentiableLayers:
         )
 
     def rms_norm(
-        self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: float = 1.0
+        self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: Tensor | None = None
     ) -> Tensor:
         return differentiable(
             lambda: self._kernels.rms_norm(x, weight, eps, residual, scale),
-            derivative_of(partial(_norm, eps, scale)),
-            *(x, weight, residual),
+            derivative_of(partial(_norm, eps)),
+            *(x, weight, residual, scale),
         )
 
 
@@ -73,8 +73,9 @@ def _clamped_silu(gates: Tensor, ups: Tensor) -> Tensor:
     return gates * (1.702 * gates).sigmoid() * (ups.clamp(-7, 7) + 1)
 
 
-def _norm(eps: float, scale: float, x: Tensor, weight: Tensor, residual: Tensor | None) -> Tensor:
-    return scaled(normed(x, weight, eps) if residual is None else normed(x, weight, eps) + residual, scale)
+def _norm(eps: float, x: Tensor, weight: Tensor, residual: Tensor | None, scale: Tensor | None) -> Tensor:
+    total = normed(x, weight, eps) if residual is None else normed(x, weight, eps) + residual
+    return total if scale is None else total * scale.to(total.dtype)
 
 
 def _product_derivative(

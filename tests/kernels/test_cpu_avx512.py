@@ -41,7 +41,7 @@ def test_products(on_both, product, dtype):
 
 def test_norms(on_both):
     x, residual = torch.randn(2, 20, 1003)
-    assert_same_bits(*on_both(layers.rms_norm, x, torch.randn(1003), 1e-6, residual, 0.3))
+    assert_same_bits(*on_both(layers.rms_norm, x, torch.randn(1003), 1e-6, residual, torch.tensor([0.3])))
 
 
 @every_dtype

@@ -51,9 +51,9 @@ def test_an_fp8_cache_rounds_saturates_and_keeps_nan_as_the_reference_does(build
     values[5, 3] = torch.nan
     ids = torch.arange(len(values), dtype=torch.int32)
     rows = Rows(torch.zeros_like(ids), ids, ids, ids, ids[None, : len(ids) // PAGE_TOKENS].contiguous())
-    results = []
+    results, scales = [], torch.tensor([1.0, 0.25])
     for kernels in (cpu, reference):
-        cache = allocate_cache(len(ids) // PAGE_TOKENS, 1, 42, torch.float8_e4m3fn, torch.device("cpu"), (1.0, 0.25))
+        cache = allocate_cache(len(ids) // PAGE_TOKENS, 1, 42, torch.float8_e4m3fn, scales.device, scales)
         qkv = torch.cat([torch.ones(len(ids), 84), values], dim=1)
         queries = kernels.rope_and_cache(qkv, torch.ones(len(ids), 42), cache, rows)
         results.append(kernels.attention(queries, cache, rows, 0.1, window=1))

@@ -89,8 +89,9 @@ def test_embed_takes_the_rows_it_is_asked_for(width):
 
 def test_rms_norm_agrees_with_the_reference_and_ignores_other_rows():
     x, weight, residual = random(7, 600), random(600, dtype=torch.float32), random(7, 600)
-    result = gpu.rms_norm(x, weight, 1e-5, residual, 0.5)
-    assert_near(result, reference.rms_norm(x, weight, 1e-5, residual, 0.5))
+    scale = weight.new_tensor([0.5])
+    result = gpu.rms_norm(x, weight, 1e-5, residual, scale)
+    assert_near(result, reference.rms_norm(x, weight, 1e-5, residual, scale))
     assert torch.equal(gpu.rms_norm(x[4:5].clone(), weight, 1e-5), gpu.rms_norm(x, weight, 1e-5)[4:5])
 
 
@@ -101,9 +102,8 @@ class Paged:
         fp8 = "fp8" in features
         self.sinks = random(heads, dtype=torch.float32) + 5 if "sinks" in features else None
         pages, shape = 2 * positions // PAGE_TOKENS, HeadShape(heads, kv_heads, size, dtype, fp8_cache=fp8)
-        self.cache = allocate_cache(
-            pages, kv_heads, size, shape.cache_dtype, DEVICE, (0.03, 0.2) if fp8 else (1.0, 1.0)
-        )
+        scales = torch.tensor([0.03, 0.2], device=DEVICE) if fp8 else None
+        self.cache = allocate_cache(pages, kv_heads, size, shape.cache_dtype, DEVICE, scales)
         self.cache.keys.fill_(torch.nan)
         self.cache.values.fill_(torch.nan)
         self.table = torch.randperm(pages).int().view(2, -1).to(DEVICE)

@@ -80,7 +80,8 @@ def test_the_best_positions_are_picked_in_order_with_ties_to_the_earlier_and_nan
 def check_attention(each, heads, rank, size, picked, fp8=False):
     count = len(each.rows.slots)
     latents, scale = each.random(each.length, rank), 0.03 if fp8 else 1.0
-    cache = LayerCache(each.table(latents / scale, fp8), each.table(each.random(each.length, size)), scale)
+    scales = torch.tensor([scale, 1.0], device=latents.device) if fp8 else None
+    cache = LayerCache(each.table(latents / scale, fp8), each.table(each.random(each.length, size)), scales)
     absorbed, rotated = each.random(count, heads, rank), each.random(count, heads, size)
     picks = None
     if picked:

@@ -54,8 +54,7 @@ def test_weights_that_came_by_an_update_are_as_if_loaded_at_the_start(family):
     engine.change(NewWeights(Path(family.model)))
     assert engine.info.fingerprint == family.plain.info.fingerprint
     assert run(engine, REQUESTS[4:5]) == family.expected[4:5]
-    if family.name != "glm5-mxfp4":  # a latent FP8 cache takes its scale, which graphs hold, from a norm's weights
-        assert engine._runner.context.graphs._graphs == graphs
+    assert engine._runner.context.graphs._graphs == graphs
 
 
 def test_a_mixed_batch_and_prefix_hits_change_nothing(family):

@@ -12,6 +12,7 @@ from samedraw.workers.models.formats import matrices
 from samedraw.workers.updates.incoming import Incoming
 from samedraw.workers.updates.refill import Refill
 from tests.families import family_model
+from tests.formats.checkpoints import quantise_folder
 from tests.mtp_heads import WithHead
 from tests.tiny_heads import save_random_head
 from tests.tiny_models import save_model, save_random_model
@@ -73,20 +74,40 @@ def test_a_trainer_may_drop_the_models_own_head(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "name", "settings"),
+    ("family", "name"),
     [
-        ("gemma4", "model.layers.0.layer_scalar", {}),
-        ("llama", "model.layers.0.self_attn.k_scale", {"kv_cache_dtype": "fp8"}),
-        ("llama", "model.norm.weight", {"dtype": "float32"}),  # a CPU had kept the matrices in 16 bits
+        ("gemma4", "layer_scalar"),
+        ("gemma4-e-series", "layer_scalar"),
+        ("llama", "self_attn.k_scale"),
+        ("llama", "self_attn.v_scale"),
+        ("deepseek-v3", "self_attn.kv_a_layernorm.weight"),  # a latent cache's scale follows it
     ],
 )
-def test_constants_and_dtypes_may_change_too(family, name, settings, tmp_path):
-    old = save_model(family_model(family), tmp_path / "old")
-    wider = {key: each.float() * 1.001 for key, each in tensors_of(old).items()}
-    new = edited(old, tmp_path / "new", wider | {name: wider.get(name, torch.ones(1)) * 0.3})
-    engine = small_engine(old, **settings)
+def test_scalars_and_cache_scales_change_under_the_same_graphs(family, name, tmp_path):
+    old, name = save_model(family_model(family), tmp_path / "old"), f"model.layers.0.{name}"
+    new = edited(old, tmp_path / "new", {name: tensors_of(old).get(name, torch.ones(1)) * 0.3})
+    engine, fresh = (small_engine(model, kv_cache_dtype="fp8") for model in (old, new))
+    before, graphs = run(engine, REQUESTS), dict(engine._runner.context.graphs._graphs)
     engine.change(NewWeights(new))
-    assert behaviour(engine) == behaviour(small_engine(new, **settings))
+    assert behaviour(engine) == behaviour(fresh) and run(engine, REQUESTS) != before
+    assert engine._runner.context.graphs._graphs == graphs
+
+
+def test_an_update_may_be_wider(tiny_model, tmp_path):
+    """A CPU had kept the matrices in 16 bits."""
+    wider = {name: each.float() * 1.001 for name, each in tensors_of(tiny_model).items()}
+    engine, new = small_engine(tiny_model, dtype="float32"), edited(tiny_model, tmp_path / "new", wider)
+    engine.change(NewWeights(new))
+    assert behaviour(engine) == behaviour(small_engine(new, dtype="float32"))
+
+
+def test_an_update_may_quantise_other_modules(tiny_model, tmp_path):
+    old, new = (shutil.copytree(tiny_model, tmp_path / name) for name in ("old", "new"))
+    quantise_folder(old, "block-fp8")
+    quantise_folder(new, "block-fp8", lambda module: "mlp" in module)
+    engine = small_engine(old)
+    engine.change(NewWeights(new))
+    assert behaviour(engine) == behaviour(small_engine(new))
 
 
 def _truncate(folder):

@@ -56,7 +56,7 @@ class _SandwichLayer:
         self.mixer, self.mixer_norm, self._after_mixer = mixer, norm("input"), norm("post_attention")
         self._feed_forward, self._after_feed_forward = feed_forward, norm("post_feedforward")
         self._feed_forward_norm = norm("pre_feedforward") if spec.norms_feed_forward else None
-        self._scalar = float(loader.vector(f"{layer}.layer_scalar", 1)) if spec.has_scalar else 1.0
+        self._scalar = loader.vector(f"{layer}.layer_scalar", 1) if spec.has_scalar else None
         self._gate = OwnInputGate(loader, layer, spec.own_input) if spec.own_input else None
 
     def __call__(self, normed: Tensor, x: Tensor, rows: Rows, own_input: Tensor | None = None) -> Tensor:

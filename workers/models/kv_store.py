@@ -26,7 +26,7 @@ class KvStore:
         self.cache, self.kv_heads, self.head_size = cache, kv_heads, head_size
         self.head_shape = HeadShape(heads, kv_heads, head_size, dtype, sinks, fp8_cache=fp8_scales is not None)
         self._dtype, self._device = self.head_shape.cache_dtype, device
-        self._scales = fp8_scales or (1.0, 1.0)
+        self._scales = None if fp8_scales is None else torch.tensor(fp8_scales, dtype=torch.float32, device=device)
 
     @property
     def page_bytes(self) -> int:

@@ -21,7 +21,7 @@ class Norm:
         self._kernels, self._eps = loader.kernels, spec.eps
         self.weight = loader.vector(f"{name}.weight", width) + spec.offset
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
         return self._kernels.rms_norm(x, self.weight, self._eps, residual, scale)
 
 

@@ -29,13 +29,14 @@ class PerLayerInputs:
         self._table = TokenTable(loader, f"{body}embed_tokens_per_layer", spec.table_rows, joined, vocab_size)
         self._projection = Linear(loader, f"{body}per_layer_model_projection", joined, spec.hidden_size)
         self._norm = Norm(loader, f"{body}per_layer_projection_norm", spec.norm, spec.width)
+        self._sum_scale = self._norm.weight.new_full([1], 2**-0.5)
 
     def __call__(self, token_ids: Tensor, embedded: Tensor) -> tuple[Tensor, ...]:
         """One for each layer."""
         spec = self._spec
         projected = self._projection(embedded, scale=spec.hidden_size**-0.5).view(-1, spec.width)
         looked_up = (self._table.embed(token_ids) * spec.width**0.5).view(-1, spec.width)
-        return self._norm(projected, looked_up, scale=2**-0.5).view(-1, spec.layers, spec.width).unbind(1)
+        return self._norm(projected, looked_up, self._sum_scale).view(-1, spec.layers, spec.width).unbind(1)
 
 
 class OwnInputGate:
@@ -47,5 +48,5 @@ class OwnInputGate:
         self._projection = Linear(loader, f"{layer}.per_layer_projection", spec.hidden_size, spec.width)
         self._norm = Norm(loader, f"{layer}.post_per_layer_input_norm", spec.norm, spec.hidden_size)
 
-    def __call__(self, x: Tensor, own_input: Tensor, scale: float) -> Tensor:
+    def __call__(self, x: Tensor, own_input: Tensor, scale: Tensor | None) -> Tensor:
         return self._norm(self._projection(self._kernels.gate(self._gate(x), own_input, self._activation)), x, scale)

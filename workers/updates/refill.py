@@ -4,13 +4,11 @@ Layers and formats need no code for this: whatever their constructors make of th
 """
 
 from collections.abc import Iterable
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from samedraw.workers.models.kv_store import KvStore
 
 
 class Refill:
@@ -22,7 +20,7 @@ class Refill:
 
     @property
     def in_place(self) -> bool:
-        """False once a constant or a layout has changed, which a CUDA graph would not notice."""
+        """False once a matrix is packed in another way, which a CUDA graph would not notice."""
         return not self._rebound
 
     def fill(self, old: Any, new: Any) -> None:
@@ -44,9 +42,6 @@ class Refill:
             tensor.copy_(kept)
 
     def _fill_attributes(self, old: Any, new: Any) -> None:
-        if isinstance(new, KvStore):  # it brings the scales of an FP8 cache, and no pages
-            new.allocate(0)
-            new.tensors = replace(new.tensors, keys=old.tensors.keys, values=old.tensors.values)
         for name, value in vars(new).items():
             if _fits(held := getattr(old, name), value):
                 self.fill(held, value)

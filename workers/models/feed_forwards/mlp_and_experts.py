@@ -47,7 +47,7 @@ class MlpAndExperts:
 
     def __call__(self, x: Tensor, rows: Rows, residual: Tensor | None, scale: float = 1.0) -> Tensor:
         """x is the residual stream itself, not yet normed."""
-        assert residual is None
+        assert residual is None and scale == 1
         dense = self._after_mlp(self._mlp(self._before_mlp(x), rows, None))
         routing = self._experts.route(self._kernels.rms_norm(x, self._router_scale, self._eps), rows)
-        return self._after_experts(self._experts.mix(self._before_experts(x), routing), dense, scale)
+        return self._after_experts(self._experts.mix(self._before_experts(x), routing), dense)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from samedraw.kernels.layer_types import HeadNorms, LayerCache, Rows
+from samedraw.kernels.layer_types import HeadNorms, Rows
 from samedraw.workers.models.formats.interface import Part, stacked, whole
 from samedraw.workers.models.loader import Loader
 from samedraw.workers.models.modules import Linear, Norm, NormSpec
@@ -96,7 +96,7 @@ class Attention:
     def _rotate_and_cache(self, qkv: Tensor, rows: Rows) -> Tensor:
         cache, (table, query_scales) = self._store.tensors, self._rotations
         if self._spec.kv_layer is not None:
-            cache = LayerCache(cache.keys[:, :0], cache.values[:, :0])
+            cache = replace(cache, keys=cache.keys[:, :0], values=cache.values[:, :0])
         return self._kernels.rope_and_cache(qkv, table, cache, rows, self._norms, query_scales)
 
 

@@ -23,11 +23,12 @@ class LatentStore(KvStore):
         assert norming.weight is not None
         # Its kernels need no schedule, so the planner is shown the simplest of layers.
         super().__init__(Paged(), 1, 1, 64, loader.dtype, loader.device)
-        self._kernels, self._norming, self._key_scale = loader.latent_kernels, norming, 1.0
+        self._kernels, self._norming = loader.latent_kernels, norming
         key_dtype = torch.float8_e4m3fn if loader.fp8_cache else loader.dtype
         self._tables = (len(norming.weight), key_dtype), (value_width, loader.dtype)
         if loader.fp8_cache:
-            self._key_scale = scale = find_kv_scale(loader.source, name, "k") or _largest(norming) / FP8_LARGEST
+            scale = find_kv_scale(loader.source, name, "k") or _largest(norming) / FP8_LARGEST
+            self._scales = norming.weight.new_tensor([scale, 1.0])
             bias = None if norming.bias is None else norming.bias / scale
             self._norming = replace(norming, weight=norming.weight / scale, bias=bias)
         loader.stores[name] = self
@@ -41,7 +42,7 @@ class LatentStore(KvStore):
             torch.empty(pages, 1, PAGE_TOKENS * width, dtype=dtype, device=self._device)
             for width, dtype in self._tables
         )
-        self.tensors = LayerCache(keys, values, self._key_scale)
+        self.tensors = LayerCache(keys, values, self._scales)
 
     def store_keys(self, x: Tensor, rows: Rows) -> None:
         self._kernels.store(x, self._norming, rows, self.tensors.keys)
