@@ -1,7 +1,8 @@
-"""`AdapterKernels` in Triton: one kernel shrinks the inputs, and another expands them and finishes the product.
+"""`AdapterKernels` in Triton: a kernel shrinks segments of the inputs, the next adds those in order, and the last
+expands the sum and finishes the product.
 
-The inputs are cut into segments of a fixed length, whose sums are added in order. Ranks are walked in blocks, as far
-as the adapter's own. All that precedes a wait runs beside the end of the product.
+Segments have a fixed length. Ranks are walked in blocks, as far as the adapter's own.
+All that precedes a wait runs beside the end of the product.
 """
 
 from itertools import accumulate
@@ -19,15 +20,15 @@ from samedraw.kernels.layer_types import Activation
 
 _VERSION = 1  # raise it with any change that can move a bit
 _SEGMENT, _RANKS = tl.constexpr(1024), tl.constexpr(16)
-_COLUMNS, _REGISTERS = 128, 128  # of a program that expands
+_COLUMNS, _REGISTERS = 64, 64  # of a program that expands
 
 
 class _Operands(NamedTuple):
-    """What both kernels take."""
+    """What every kernel takes."""
 
     tiles: Any
     ranks: Any
-    shrunk: Any  # fp32 [tiles, modules, blocks of ranks, segments, a tile's rows, _RANKS]
+    shrunk: Any  # [tiles, modules, blocks of ranks, segments, a tile's rows, _RANKS], in fp32 until folded
     most_rank: Any
     modules: tl.constexpr
     segments: tl.constexpr
@@ -95,6 +96,15 @@ def _load_shrunk(operands: _Operands, module: tl.tensor, rank: tl.tensor, block:
     for segment in tl.static_range(operands.segments):
         total += tl.load(_shrunk_pointers(operands, module, block, segment), mask=written, other=0.0)
     return total
+
+
+@triton.jit
+def _fold_segments_kernel(operands: _Operands, folded: _Operands, OVERLAP: tl.constexpr) -> None:
+    start_next_kernel(OVERLAP)
+    block, module = tl.program_id(0), tl.program_id(1)
+    ranks_left = _rank(operands, _tile(operands)[0], module) - block * _RANKS
+    wait_for_inputs(OVERLAP)
+    tl.store(_shrunk_pointers(folded, module, block, 0), _load_shrunk(operands, module, ranks_left, block))
 
 
 @triton.jit
@@ -192,24 +202,30 @@ def _finish(
 ) -> Tensor:
     if len(x) == 0:
         return out
-    (_, modules, most_rank, inputs), height = factors.a.shape, tiles.shape[1] - 1
-    blocks, segments = triton.cdiv(most_rank, _RANKS.value), triton.cdiv(inputs, _SEGMENT.value)
-    shrunk = x.new_empty(len(tiles), modules, blocks, segments, height, _RANKS.value, dtype=torch.float32)
+    (_, modules, most_rank, inputs), tile_count, height = factors.a.shape, tiles.shape[0], tiles.shape[1] - 1
+    blocks, segments = -(-most_rank // _RANKS.value), -(-inputs // _SEGMENT.value)
+    shrunk = x.new_empty(tile_count, modules, blocks, segments, height, _RANKS.value, dtype=torch.float32)
     operands = _Operands(tiles, factors.ranks, shrunk, most_rank, *map(tl.constexpr, (modules, segments, height)))
-    _shrink_kernel[segments, modules * blocks, len(tiles)](
+    options = launch_options(x.device)
+    _shrink_kernel[segments, modules * blocks, tile_count](
         *(operands, x, factors.a, inputs),
         BLOCK_K=256 // x.element_size(),
         num_stages=5,
         num_warps=2,
-        **launch_options(x.device),
+        **options,
     )
-    _expand_kernel[triton.cdiv(max(factors.widths), _COLUMNS), 1 if activation else modules, len(tiles)](
+    if segments > 1:  # a launch costs less than adding them again for each block of columns
+        sums = x.new_empty(tile_count, modules, blocks, 1, height, _RANKS.value)
+        folded = operands._replace(shrunk=sums, segments=tl.constexpr(1))
+        _fold_segments_kernel[blocks, modules, tile_count](operands, folded, **options)
+        operands = folded
+    _expand_kernel[-(-max(factors.widths) // _COLUMNS), 1 if activation else modules, tile_count](
         *(operands, product, factors.b, factors.scales),
         *(residual, 0 if residual is None else residual.stride(0), out, float(scale)),
         EDGES=(0, *accumulate(factors.widths)),
         ACTIVATION=activation,
         BLOCK_N=_COLUMNS,
         num_stages=1,
-        **launch_options(x.device) | ({"maxnreg": _REGISTERS} if chip(x.device).hopper else {}),
+        **options | ({"maxnreg": _REGISTERS} if chip(x.device).hopper else {}),
     )
     return out

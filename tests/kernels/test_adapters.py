@@ -131,4 +131,5 @@ def launch_all():
 @pytest.mark.skipif(ON_GPU, reason="the other tests compile them for the device that is here")
 @pytest.mark.parametrize("target", ["sm_90", pytest.param("gfx942", marks=pytest.mark.slow)])
 def test_the_triton_kernels_compile(target):
-    assert compiled_kernels(f"{__name__}:launch_all", target) == {"_shrink_kernel", "_expand_kernel"}
+    kernels = {"_shrink_kernel", "_fold_segments_kernel", "_expand_kernel"}
+    assert compiled_kernels(f"{__name__}:launch_all", target) == kernels
