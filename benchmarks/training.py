@@ -1,6 +1,6 @@
 """A forward and backward pass of `samedraw.training.logprobs` on a GPU, beside transformers', in bf16.
 
-python -m benchmarks.training [SHAPE:LAYERS:SEQUENCESxTOKENS ...]
+python -m benchmarks.training [SHAPE:LAYERS:SEQUENCESxTOKENS[:LORA_RANK] ...]
 
 Both take the same random model and sequences of one length, so transformers pads nothing. Memory is the peak of all
 that torch allocated, weights and gradients included.
@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import peft
 import torch
 import transformers
 from torch import Tensor
@@ -22,6 +23,7 @@ from benchmarks.shapes import SHAPES
 from samedraw.training import logprobs
 
 CASES = ["llama-3.2-1b:16:8x1024", "qwen3-8b:12:2x4096", "qwen3-30b-a3b:8:8x1024", "llama-3.2-1b:16:4x256"]
+CASES += [f"{case}:16" for case in CASES if case.startswith("llama")]
 TEMPERATURE = 0.7
 ROUNDS = 3  # in turn, since a small pass runs at the pace of the host, which varies
 
@@ -51,10 +53,12 @@ def measure(score: Callable[[Any, Tensor], Tensor], model: Any, ids: Tensor, rep
 
 
 def build(case: str) -> tuple[Any, Tensor]:
-    shape, layers, batch = case.split(":")
+    shape, layers, batch, *rank = case.split(":")
     config = transformers.AutoConfig.for_model(**SHAPES[shape] | {"num_hidden_layers": int(layers)})
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    if rank:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=int(*rank), target_modules="all-linear"))
     return model, torch.randint(config.vocab_size, [*map(int, batch.split("x"))])
 
 

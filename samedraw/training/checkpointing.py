@@ -13,7 +13,7 @@ from samedraw.workers.models.architecture import Architecture, BlockSpec, Layer
 
 def asks_for_checkpointing(model: torch.nn.Module) -> bool:
     """As transformers' own layers decide."""
-    asks = (module.training and getattr(module, "gradient_checkpointing", False) for module in model.modules())
+    asks = (module.training and vars(module).get("gradient_checkpointing") for module in model.modules())
     return torch.is_grad_enabled() and any(asks)
 
 

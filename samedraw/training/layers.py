@@ -29,7 +29,7 @@ class DifferentiableLayers:
     ) -> Tensor:
         return differentiable(
             lambda: self._kernels.matmul(x, self._kernels.pack(weight.data), bias, residual, scale),
-            partial(_product_derivative, scale),
+            partial(product_derivative, scale),
             *(x, weight.data, bias, residual),
         )
 
@@ -78,7 +78,7 @@ def _norm(eps: float, x: Tensor, weight: Tensor, residual: Tensor | None, scale:
     return total if scale is None else total * scale.to(total.dtype)
 
 
-def _product_derivative(
+def product_derivative(
     scale: float, grad: Tensor, wanted: Sequence[bool], x: Tensor, weight: Tensor, *_: Tensor | None
 ) -> Sequence[Tensor | None]:
     """For x, the weight, the bias and the residual."""
@@ -97,4 +97,4 @@ def _logits_derivative(
     if soft_cap is not None:
         kernels = layer_kernels(x.device)
         grad = torch.ops.aten.tanh_backward(grad, kernels.logits(x, kernels.pack(weight), soft_cap, scale) / soft_cap)
-    return _product_derivative(scale, grad, wanted, x, weight)
+    return product_derivative(scale, grad, wanted, x, weight)

@@ -16,8 +16,9 @@ from samedraw.kernels.layer_types import Weight
 from samedraw.training.experts import DifferentiableExperts, ExpertStack
 from samedraw.training.latent import DifferentiableLatents
 from samedraw.training.layers import DifferentiableLayers
-from samedraw.training.lora import AdaptedLines, DifferentiableLowRank
+from samedraw.training.lora import AdaptedHeads, AdaptedLines
 from samedraw.training.parameters import Parameters
+from samedraw.workers.adapter import Factors
 from samedraw.workers.execution.transfer import upload
 from samedraw.workers.models.formats.interface import GatedMatrix, Matrix, Part
 from samedraw.workers.models.formats.matrices import Matrices, PackedMatrix, SeparateMatrices
@@ -66,8 +67,8 @@ class TrainingLoader(Loader):
         if (found := self.parameters.take_lora(part.module)) is None:
             return []
         keys, values = found.b.unflatten(0, (-1, key_size + value_size)).mT.split([key_size, value_size], dim=2)
-        shared = found.a.expand(len(keys), -1, -1)
-        return [self._low_rank(keys, shared, found.scale), self._low_rank(shared, values, found.scale)]
+        shared, tiles = found.a.expand(len(keys), -1, -1), self._tiles(len(keys))
+        return [AdaptedHeads(keys, shared, found.scale, tiles), AdaptedHeads(shared, values, found.scale, tiles)]
 
     def rotations(self, rope: Rope) -> Rotations:
         with torch.inference_mode(False):  # they outlive this pass
@@ -77,14 +78,13 @@ class TrainingLoader(Loader):
         base = self.matrices.joined(parts)
         if (found := self.parameters.take_lora(parts[0].module)) is None:
             return base
-        low_rank = self._low_rank(found.a[None], _lines(found.b, parts).T[None], found.scale)
-        return AdaptedLines(base.kernels, base.weight, base.is_dense, low_rank)
+        lora = Factors(found.a, _lines(found.b, parts), found.scale)
+        return AdaptedLines(base.kernels, base.weight, base.is_dense, lora, self._tiles(1))
 
-    def _low_rank(self, a: Tensor, b: Tensor, scale: float) -> DifferentiableLowRank:
-        if (heads := len(a)) not in self.tiles:
+    def _tiles(self, heads: int) -> Tensor:
+        if heads not in self.tiles:
             self.tiles[heads] = upload(tile_rows(np.arange(self.rows * heads) % heads, heads), self.device)
-        activations = torch.float32 if self.device.type == "cpu" else self.dtype
-        return DifferentiableLowRank(a, b, scale, self.tiles[heads], activations)
+        return self.tiles[heads]
 
 
 def _by_module(parts: Sequence[Part]) -> list[list[Part]]:

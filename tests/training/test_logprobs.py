@@ -100,6 +100,9 @@ def test_a_peft_model_has_the_bits_of_the_sampler_with_its_adapter_and_pefts_gra
     ours = gradients(model, logprobs(model, SEQUENCES, 0.7, vocab_size=VOCAB_SIZE))
     assert ours and all(".lora_" in name for name in ours)
     assert_close(ours, gradients(model, plain_logprobs(model, SEQUENCES, 0.7)), tolerance=5e-3)
+    model.requires_grad_()  # the adapted matrices too
+    ours = gradients(model, logprobs(model, SEQUENCES, 0.7, vocab_size=VOCAB_SIZE))
+    assert_close(ours, gradients(model, plain_logprobs(model, SEQUENCES, 0.7)), tolerance=5e-3)
 
 
 def merged(model):
