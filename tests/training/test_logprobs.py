@@ -105,6 +105,16 @@ def test_a_peft_model_has_the_bits_of_the_sampler_with_its_adapter_and_pefts_gra
     assert_close(ours, gradients(model, plain_logprobs(model, SEQUENCES, 0.7)), tolerance=5e-3)
 
 
+@pytest.mark.gpu
+def test_an_adapter_whose_inputs_span_several_segments_keeps_the_bits_under_graphs(tmp_path):
+    folder = save_model(random_model(hidden_size=1536, intermediate_size=4096), tmp_path / "model")
+    model = with_peft(load(folder), r=24).to(DEVICE)
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    engine = small_engine(folder, enable_lora=True, max_lora_rank=32, logprobs_mode="processed_logprobs")
+    engine.adapters.add(adapter := engine.adapters.read(tmp_path / "adapter"))
+    assert_equal_bits(engine, model, {"temperature": 0.7}, adapter=adapter.digest)
+
+
 def merged(model):
     model.merge_adapter()
     return model
