@@ -74,31 +74,32 @@ def test_a_trainer_may_drop_the_models_own_head(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "name"),
+    ("family", "name", "cache"),
     [
-        ("gemma4", "layer_scalar"),
-        ("gemma4-e-series", "layer_scalar"),
-        ("llama", "self_attn.k_scale"),
-        ("llama", "self_attn.v_scale"),
-        ("deepseek-v3", "self_attn.kv_a_layernorm.weight"),  # a latent cache's scale follows it
+        ("gemma4", "layer_scalar", "auto"),
+        ("gemma4", "layer_scalar", "fp8"),
+        ("gemma4-e-series", "layer_scalar", "fp8"),
+        ("llama", "self_attn.k_scale", "fp8"),
+        ("llama", "self_attn.v_scale", "fp8"),
+        ("deepseek-v3", "self_attn.kv_a_layernorm.weight", "fp8"),  # a latent cache's scale follows it
     ],
 )
-def test_scalars_and_cache_scales_change_under_the_same_graphs(family, name, tmp_path):
+def test_scalars_and_cache_scales_change_under_the_same_graphs(family, name, cache, tmp_path):
     old, name = save_model(family_model(family), tmp_path / "old"), f"model.layers.0.{name}"
     new = edited(old, tmp_path / "new", {name: tensors_of(old).get(name, torch.ones(1)) * 0.3})
-    engine, fresh = (small_engine(model, kv_cache_dtype="fp8") for model in (old, new))
+    engine, fresh = (small_engine(model, kv_cache_dtype=cache) for model in (old, new))
     before, graphs = run(engine, REQUESTS), dict(engine._runner.context.graphs._graphs)
     engine.change(NewWeights(new))
     assert behaviour(engine) == behaviour(fresh) and run(engine, REQUESTS) != before
     assert engine._runner.context.graphs._graphs == graphs
 
 
-def test_an_update_may_be_wider(tiny_model, tmp_path):
-    """A CPU had kept the matrices in 16 bits."""
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])  # in the second, a CPU had kept the matrices in 16 bits
+def test_an_update_may_be_wider(tiny_model, dtype, tmp_path):
     wider = {name: each.float() * 1.001 for name, each in tensors_of(tiny_model).items()}
-    engine, new = small_engine(tiny_model, dtype="float32"), edited(tiny_model, tmp_path / "new", wider)
+    engine, new = small_engine(tiny_model, dtype=dtype), edited(tiny_model, tmp_path / "new", wider)
     engine.change(NewWeights(new))
-    assert behaviour(engine) == behaviour(small_engine(new, dtype="float32"))
+    assert behaviour(engine) == behaviour(small_engine(new, dtype=dtype))
 
 
 def test_an_update_may_quantise_other_modules(tiny_model, tmp_path):
