@@ -38,6 +38,8 @@ controller_options:
         leastconn
         # Once it has spliced a request's body, HAProxy 2.8 does not see the caller hang up, and the work runs on.
         no option splice-request
+        # Callers share the engine by address, and a gateway sees only HAProxy's connections, one for each gRPC call.
+        option forwardfor if-none
         # Serve makes these 500, which gRPC reads as UNKNOWN. They must read as UNAVAILABLE, for clients to try again.
         http-error status 502 default-errorfiles
         http-error status 503 default-errorfiles

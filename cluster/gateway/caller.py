@@ -15,7 +15,7 @@ class Caller:
     label: str | None = None  # the caller's own request id, which is only logged
     address: str = ""  # from `peer_address`
     key: str = ""  # from `ApiKeys.identify`
-    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # by lower-case name: the priority and trace
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # by lower-case name
 
 
 class ApiKeys:
@@ -39,7 +39,7 @@ class ApiKeys:
 
 
 def peer_address(host: str, port: int | str) -> str:
-    """Programs on this machine, and the clients of a proxy on it, differ only by their connection."""
+    """Programs on this machine differ only by their connection."""
     return f"{host}:{port}" if host.removeprefix("::ffff:").startswith("127.") or host == "::1" else host
 
 
@@ -49,7 +49,11 @@ def cache_scope(caller: Caller, user: str | None, cache_salt: str | None) -> str
 
 
 def share_name(caller: Caller, user: str | None) -> str:
-    return _name(caller.key, "user", user) if user else _name(caller.key, "address", caller.address)
+    """A proxy's connections say nothing of its callers. Forging its header gains no more than naming a user does."""
+    if user:
+        return _name(caller.key, "user", user)
+    forwarded_for = caller.headers.get("x-forwarded-for", "").partition(",")[0].strip()
+    return _name(caller.key, "address", forwarded_for or caller.address)
 
 
 def _name(key: str, kind: str, text: str) -> str:

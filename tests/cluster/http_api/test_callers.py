@@ -67,6 +67,15 @@ def test_the_engine_is_shared_by_user_or_else_by_address_or_on_one_machine_by_co
     assert len({share_name(caller, user) for caller in callers for user in "abc"}) == 3
 
 
+async def test_behind_a_proxy_callers_are_told_apart_by_the_first_forwarded_address(server):
+    chains = ["192.0.2.1", "192.0.2.1 , 192.0.2.9", "192.0.2.2, 192.0.2.9", ""]
+    for chain in chains:
+        await server.http.post("/v1/completions", json=COMPLETION, headers={"X-Forwarded-For": chain})
+    shares = [sequence.caller for sequence in server.backend.submitted]
+    assert shares[0] == shares[1] and len(set(shares)) == len(chains) - 1
+    assert len({sequence.cache_salt for sequence in server.backend.submitted}) == 1
+
+
 async def test_a_request_that_lost_its_key_on_the_way_shares_with_nobody(serve):
     server = await serve(api_key="a")
     for _ in range(2):

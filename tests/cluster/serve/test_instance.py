@@ -184,6 +184,8 @@ def test_a_flood_fills_the_gateways_own_queue_and_brings_a_second_replica_to_the
             next(open_streams.enter_context(contextlib.closing(client.stream("hello", **LONG))))
         assert code_of(client.generate, "hello") == "RESOURCE_EXHAUSTED"
         assert http.post("/v1/completions", json={"prompt": "hello"}).status_code == 429
+        # The flood is one caller, though HAProxy gives each call a connection, so it makes room for another.
+        next(open_streams.enter_context(contextlib.closing(client.stream("hello", user="another", **LONG))))
         wait_long(lambda: len(instance.metric("open_requests")) == 2)
         wait_until(lambda: answer_or_none(lambda: client.generate("hello", **SHORT).text) == expected)
     assert len(instance.workers) == 2  # on two cores: the workers reserved nothing beside their replicas' groups

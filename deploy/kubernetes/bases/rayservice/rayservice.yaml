@@ -34,6 +34,7 @@ spec:
           RAY_SERVE_HAPROXY_BALANCE_ALGORITHM: |
             leastconn
             no option splice-request
+            option forwardfor if-none
             http-error status 502 default-errorfiles
             http-error status 503 default-errorfiles
             http-error status 504 default-errorfiles
