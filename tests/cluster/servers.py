@@ -35,6 +35,16 @@ def find_workers(root=None, name="TargetWorker"):
     return found
 
 
+def find_ray_servers(root=None):
+    """By name. Other processes come and go while Ray starts."""
+    found = {}
+    for process in psutil.Process(root).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if (name := process.name()) in ("gcs_server", "raylet"):
+                found[name] = process
+    return found
+
+
 def is_gone(process):
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from tests.cluster.servers import Server
+from tests.cluster.servers import Server, find_ray_servers
 from tests.soak.callers import GrpcCaller, HttpCaller
 from tests.soak.faults import LOST_DRAFTER, RECOVERY_SECONDS, Fault, find_replicas, inflict, until
 from tests.soak.footprint import Footprint
@@ -69,7 +69,7 @@ async def soak(plan, model, drafter, log):
 
 async def _run(plan, server, calls, traffic, metrics):
     spared, _ = find_replicas(server)
-    ray = {each.name(): each for each in server.descendants if each.name() in ("raylet", "gcs_server")}
+    ray = find_ray_servers(server.process.pid)
     record = Record(plan, traffic, Footprint({"gateway": psutil.Process(server.process.pid)} | spared | ray))
     started = time.monotonic()
 

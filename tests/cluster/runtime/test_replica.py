@@ -12,7 +12,6 @@ import time
 from pathlib import Path
 from unittest import mock
 
-import psutil
 import pytest
 import ray
 
@@ -35,7 +34,7 @@ from tests.cluster.runtime.stand_ins import (
     sequence,
     until,
 )
-from tests.cluster.servers import find_workers
+from tests.cluster.servers import find_ray_servers, find_workers
 
 PROCESS = ProcessSettings(download_dir="/models/hub")
 SMALL_POOL = {"device": "cpu", "max_model_len": 256, "kv_cache_tokens": 1024}
@@ -96,7 +95,7 @@ async def test_a_killed_or_frozen_rank_is_replaced_with_its_group_and_the_answer
 
 
 def test_an_idle_private_ray_leaves_the_cores_to_the_engines(head):
-    servers = [each for each in psutil.Process().children(recursive=True) if each.name() in ("gcs_server", "raylet")]
+    servers = find_ray_servers().values()
     before = sum(sum(each.cpu_times()[:2]) for each in servers)
     time.sleep(1)
     assert len(servers) == 2 and sum(sum(each.cpu_times()[:2]) for each in servers) - before < 0.25
