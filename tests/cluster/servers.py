@@ -25,24 +25,22 @@ def wait_until(condition, seconds=90):
         time.sleep(0.05)
 
 
-def find_workers(root=None, name="TargetWorker"):
-    """The actors below a process, by the name that `ps` shows."""
+def _find_below(root, matches):
     found = []
     for process in psutil.Process(root).children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if name in "".join(process.cmdline()):
+        with contextlib.suppress(psutil.Error):  # it may have ended since it was listed
+            if matches(process):
                 found.append(process)
     return found
 
 
+def find_workers(root=None, name="TargetWorker"):
+    """The actors below a process, by the name that `ps` shows."""
+    return _find_below(root, lambda process: name in "".join(process.cmdline()))
+
+
 def find_ray_servers(root=None):
-    """By name. Other processes come and go while Ray starts."""
-    found = {}
-    for process in psutil.Process(root).children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if (name := process.name()) in ("gcs_server", "raylet"):
-                found[name] = process
-    return found
+    return _find_below(root, lambda process: process.name() in ("gcs_server", "raylet"))
 
 
 def is_gone(process):

@@ -69,7 +69,7 @@ async def soak(plan, model, drafter, log):
 
 async def _run(plan, server, calls, traffic, metrics):
     spared, _ = find_replicas(server)
-    ray = find_ray_servers(server.process.pid)
+    ray = {each.name(): each for each in find_ray_servers(server.process.pid)}
     record = Record(plan, traffic, Footprint({"gateway": psutil.Process(server.process.pid)} | spared | ray))
     started = time.monotonic()
 

@@ -95,7 +95,7 @@ async def test_a_killed_or_frozen_rank_is_replaced_with_its_group_and_the_answer
 
 
 def test_an_idle_private_ray_leaves_the_cores_to_the_engines(head):
-    servers = find_ray_servers().values()
+    servers = find_ray_servers()
     before = sum(sum(each.cpu_times()[:2]) for each in servers)
     time.sleep(1)
     assert len(servers) == 2 and sum(sum(each.cpu_times()[:2]) for each in servers) - before < 0.25
